@@ -1,0 +1,1 @@
+"""How samples are put into batches."""

@@ -1,0 +1,61 @@
+"""Which tensors are batched and how, and the batches that result."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from math import prod
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from vmap_conformance.ops.sample import Sample
+
+
+@dataclass(frozen=True)
+class Layout:
+    in_dims: tuple[int | None, ...]
+    size: int = 3
+    out_dim: int = 0
+    memory: Literal["dense", "gapped", "reversed"] = "dense"
+    chunk_size: int | None = None
+
+    @property
+    def batched(self) -> tuple[int, ...]:
+        return tuple(i for i, dim in enumerate(self.in_dims) if dim is not None)
+
+    def __str__(self) -> str:
+        shown = [
+            f"{field.name}={getattr(self, field.name)}"
+            for field in fields(self)
+            if field.name == "size" or getattr(self, field.name) != field.default
+        ]
+        return ", ".join(shown)
+
+
+def batch_sample(sample: Sample, layouts: Sequence[Layout]) -> list[Tensor]:
+    """The sample's tensors, batched once per layout, outermost first."""
+
+    def lane_of(position: int) -> Callable[[int], Tensor]:
+        return lambda lane: sample.lanes[lane % len(sample.lanes)][position]
+
+    return [_batch(lane_of(i), i, layouts, 0) for i in range(len(sample.tensors))]
+
+
+def _batch(
+    lane_at: Callable[[int], Tensor], position: int, layouts: Sequence[Layout], first: int
+) -> Tensor:
+    if not layouts:
+        return lane_at(first)
+    layout, *inner = layouts
+    dim = layout.in_dims[position]
+    if dim is None:
+        return _batch(lane_at, position, inner, first)
+    stride = prod(level.size for level in inner)
+    lanes = [_batch(lane_at, position, inner, first + i * stride) for i in range(layout.size)]
+    batch = torch.stack(lanes, dim).contiguous()
+    if layout.memory == "gapped":
+        return torch.stack([torch.zeros_like(batch), batch], -1)[..., 1]
+    if layout.memory == "reversed":
+        backwards = list(reversed(range(batch.dim())))
+        return batch.permute(backwards).contiguous().permute(backwards)
+    return batch

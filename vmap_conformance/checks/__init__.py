@@ -1,0 +1,1 @@
+"""The transforms, their references, and the cases that each check puts to them."""

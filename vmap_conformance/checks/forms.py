@@ -1,0 +1,203 @@
+"""The references, and the plumbing around the transforms.
+
+Each function takes a function of tensors and returns another, so they compose as the transforms
+do. No reference uses vmap or torch.func. Repro scripts copy these functions as they stand, so they
+use nothing but torch, `tree_map` and each other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from vmap_conformance.internals.pytree import tree_map
+
+Fn = Callable[..., Any]
+
+
+def loop(fn: Fn, in_dims: Sequence[int | None], out_dims: int = 0, copy: bool = True) -> Fn:
+    """What vmap promises to equal."""
+
+    def run(*args: Any) -> Any:
+        size = next(x.shape[dim] for x, dim in zip(args, in_dims) if dim is not None)
+        results = [
+            fn(*(lane(x, dim, i, copy) for x, dim in zip(args, in_dims))) for i in range(size)
+        ]
+        return tree_map(lambda *ys: torch.stack([*map(torch.as_tensor, ys)], out_dims), *results)
+
+    return run
+
+
+def lane(x: Any, dim: int | None, index: int, copy: bool) -> Any:
+    if dim is None:
+        return x
+    x = x.select(dim, index)
+    return x.clone(memory_format=torch.contiguous_format) if copy else x
+
+
+def on_no_lanes(fn: Fn, in_dims: Sequence[int | None]) -> Fn:
+    """Empties the batch before the call."""
+    return lambda *args: fn(*(x if d is None else x.narrow(d, 0, 0) for x, d in zip(args, in_dims)))
+
+
+def without_lanes(fn: Fn) -> Fn:
+    """Empties the batch after the call."""
+    return lambda *args: tree_map(lambda y: y[:0], fn(*args))
+
+
+def ignoring_last(fn: Fn) -> Fn:
+    """Gives vmap something to batch when the op's own arguments are not."""
+    return lambda *args: fn(*args[:-1])
+
+
+def with_inputs(fn: Fn) -> Fn:
+    """Calls `fn` on copies, and also returns what they hold afterwards."""
+
+    def run(*args: Any) -> Any:
+        copies = [x.clone() for x in args]
+        return fn(*(x.view_as(x) for x in copies)), copies
+
+    return run
+
+
+def seeded(fn: Fn) -> Fn:
+    def run(*args: Any) -> Any:
+        torch.manual_seed(0)
+        return fn(*args)
+
+    return run
+
+
+def autocast(fn: Fn, device: str) -> Fn:
+    return torch.autocast(device, dtype=torch.bfloat16)(lambda *args: fn(*args))
+
+
+def weighted_sum(fn: Fn, count: int) -> Fn:
+    """A scalar whose gradient is the vjp with the last `count` arguments."""
+    return lambda *args: sum((y * w).sum() for y, w in zip(fn(*args[:-count]), args[-count:]))
+
+
+def onto(fn: Fn, weights: Sequence[Any]) -> Fn:
+    """Projects the finite outputs onto a few numbers."""
+    return lambda *args: sum(
+        (y.where(y.isfinite(), 0).flatten() * w).sum(-1) for y, w in zip(fn(*args), weights)
+    )
+
+
+def along(fn: Fn, directions: dict[int, Any]) -> Fn:
+    """Adds a last argument: how far to move the others in a few directions."""
+
+    def run(*args: Any) -> Any:
+        *xs, distances = args
+        for i, direction in directions.items():
+            xs[i] = xs[i] + (direction * distances).sum(-1).to(xs[i].dtype)
+        return fn(*xs)
+
+    return run
+
+
+def replaced(args: Sequence[Any], argnums: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    return [dict(zip(argnums, values)).get(i, x) for i, x in enumerate(args)]
+
+
+def autograd_jacobian(fn: Fn, argnums: Sequence[int]) -> Fn:
+    """Plain reverse mode, a row at a time."""
+
+    def run(*args: Any) -> Any:
+        nested = args[argnums[0]].requires_grad
+        xs = [args[i] if nested else args[i].detach().requires_grad_() for i in argnums]
+
+        def gradient(y: Any) -> Any:
+            if not y.requires_grad:
+                return [torch.zeros_like(x) for x in xs]
+            grads = torch.autograd.grad(y, xs, None, True, nested, materialize_grads=True)
+            return [grad.to_dense() for grad in grads]
+
+        def jacobian(y: Any) -> Any:
+            if y.dim() == 0:
+                return tuple(gradient(y))
+            rows = zip(*map(gradient, y.flatten()))
+            return tuple(torch.stack(r).reshape(y.shape + x.shape) for r, x in zip(rows, xs))
+
+        return tree_map(jacobian, fn(*replaced(args, argnums, xs)))
+
+    return run
+
+
+def numeric_jacobian(fn: Fn, argnums: Sequence[int], step: float) -> Fn:
+    """Central differences, a column at a time."""
+
+    def column(args: Any, i: int, move: Any) -> Any:
+        ahead, behind = (fn(*replaced(args, [i], [args[i] + m])) for m in (move, -move))
+        return tree_map(lambda a, b: (a - b) / (2 * step), ahead, behind)
+
+    def jacobian(args: Any, i: int) -> Any:
+        x = args[i]
+        moves = step * torch.eye(x.numel(), dtype=x.dtype, device=x.device)
+        columns = [column(args, i, move.reshape(x.shape)) for move in moves]
+        return tree_map(lambda *ys: torch.stack(ys, -1).reshape(ys[0].shape + x.shape), *columns)
+
+    return lambda *args: tree_map(lambda *js: js, *(jacobian(args, i) for i in argnums))
+
+
+def pushforward(fn: Fn, argnums: Sequence[int], jvp: Fn) -> Fn:
+    """The outputs and their tangents, by `jvp`. The tangents of the inputs are passed last."""
+
+    def run(*args: Any) -> Any:
+        args, tangents = args[: -len(argnums)], args[-len(argnums) :]
+        primals = tuple(args[i].contiguous() for i in argnums)
+        return jvp(lambda *xs: fn(*replaced(args, argnums, xs)), primals, tangents)
+
+    return run
+
+
+def forward_ad_jvp(fn: Fn, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    forward_ad = torch.autograd.forward_ad
+
+    def tangent_of(y: Any) -> Any:
+        primal, tangent = forward_ad.unpack_dual(y)
+        return torch.zeros_like(primal) if tangent is None else tangent
+
+    with forward_ad.dual_level():
+        ys = fn(*map(forward_ad.make_dual, primals, tangents))
+        return tree_map(lambda y: forward_ad.unpack_dual(y).primal, ys), tree_map(tangent_of, ys)
+
+
+def reverse_jvp(fn: Fn, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """From the reverse-mode Jacobian, which shares no formula with forward mode."""
+
+    def product(y: Any, jacobians: Any) -> Any:
+        return sum(torch.tensordot(j, t, t.dim()) for j, t in zip(jacobians, tangents)).to(y.dtype)  # type: ignore[union-attr]
+
+    ys = fn(*primals)
+    return ys, tree_map(product, ys, autograd_jacobian(fn, range(len(primals)))(*primals))
+
+
+def numeric_jvp(fn: Fn, primals: Sequence[Any], tangents: Sequence[Any], step: float) -> Any:
+    ahead, behind = (fn(*(x + s * t for x, t in zip(primals, tangents))) for s in (step, -step))
+    return fn(*primals), tree_map(lambda a, b: (a - b) / (2 * step), ahead, behind)
+
+
+def distribution_gap(got: Any, want: Any) -> float:
+    """How far two batches of draws are from having one distribution, between 0 and 1.
+
+    It is the largest Kolmogorov-Smirnov distance over some statistics of a lane, and over the
+    differences between neighbouring lanes, which show dependence.
+    """
+
+    def statistics(batch: Any) -> Any:
+        batch = torch.view_as_real(batch.resolve_conj()) if batch.is_complex() else batch
+        x = batch.reshape(len(batch), -1).cpu().double().nan_to_num(0, 0, 0)
+        mixed = x @ torch.linspace(1, 2, x.shape[1], dtype=x.dtype).cos()
+        per_lane = torch.stack([x[:, 0], x[:, -1], x.mean(1), x.square().mean(1), x.amax(1), mixed])
+        return torch.cat([per_lane, (per_lane - per_lane.roll(1, 1)).abs()]).sort().values
+
+    def lead(a: Any, b: Any) -> float:
+        slack = 1e-4 * (1 + b.abs().amax(1, keepdim=True))  # rounding must not split a tie
+        counts = torch.searchsorted(a, a, right=True) - torch.searchsorted(b, a + slack, right=True)
+        return float(counts.max() / a.shape[1])
+
+    a, b = statistics(got), statistics(want)
+    return max(lead(a, b), lead(b, a))

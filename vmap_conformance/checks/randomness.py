@@ -1,0 +1,64 @@
+"""The check of vmap's three modes of randomness."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+import torch
+
+from vmap_conformance.batching import spread as kinds
+from vmap_conformance.batching.layout import Layout, batch_sample
+from vmap_conformance.batching.spread import place, subsets
+from vmap_conformance.checks import forms, steps
+from vmap_conformance.checks.batched import precision_of
+from vmap_conformance.checks.case import Case, Check, Promise, Setting, Step, Trial
+from vmap_conformance.ops.pool import Pool
+
+DRAWS = 500
+# Two batches of DRAWS from one distribution are this far apart less than once in 10^8 times.
+MAX_GAP = 0.21
+_MAX_ELEMENTS = 2000
+
+
+def cases(pool: Pool) -> Iterator[Case]:
+    drawing = [sample for sample in pool.runnable if sample.eager.draws]
+    if not drawing:
+        return
+    # Such as dropout with p=0, which must equal the loop in every mode.
+    calm = [sample for sample in pool.runnable if not sample.eager.draws]
+    samples = pool.some(drawing, 5) + pool.some(calm, 5)
+    if pool.op.inplace:
+        in_place = [s.derive("variant", "in place", fn=pool.op.inplace) for s in samples]
+        samples += [sample for sample in in_place if not sample.eager.error]
+    for index, sample in enumerate(samples):
+        choices = subsets(sample)[:3] + ([] if sample.eager.mutated else [()])
+        for subset, mode in product(choices, ("error", "same", "different")):
+            layout = place(sample, subset, kinds.last if index % 2 else kinds.first)
+            if mode == "different" and sample.eager.draws:
+                if sample.size + sum(map(torch.numel, sample.eager.outputs)) > _MAX_ELEMENTS:
+                    continue
+                layout = replace(layout, size=DRAWS)
+            yield Case(sample, (layout,), randomness=mode)
+
+
+def build(case: Case, setting: Setting) -> Trial:
+    (layout,) = case.layouts
+    inputs = batch_sample(case.sample, [layout])
+    inner = [Step.shared(forms.ignoring_last)]
+    inputs.append(torch.zeros(layout.size, device=case.sample.op.device))
+    layers = [_level(setting, layout, case.randomness), *inner]
+    promise = Promise.EQUALS
+    if case.sample.eager.draws and case.randomness == "different":
+        layers, promise = [Step.shared(forms.seeded), *layers], Promise.DISTRIBUTION
+    elif case.sample.eager.draws and case.randomness == "error":
+        promise = Promise.REFUSES
+    else:
+        layers += steps.around_op(case)
+    return Trial(case, layers, inputs, precision_of(case), promise)
+
+
+def _level(setting: Setting, layout: Layout, randomness: str | None) -> Step:
+    return steps.vmap(setting.api, layout, randomness, more_dims=[0])
+
+
+RANDOM = Check(cases, build, "not-random")

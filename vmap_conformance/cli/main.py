@@ -1,0 +1,51 @@
+"""The `vmap-conformance` command. Commands import torch and pytest only when they need them."""
+
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+import click
+
+from vmap_conformance.cli import inspect_commands, report_commands, sweep_commands
+from vmap_conformance.errors import HarnessError, UsageError
+from vmap_conformance.reports.terminal import printable
+from vmap_conformance.version import __version__
+
+_INTERRUPTED = 130
+
+
+@click.group(
+    commands=[*sweep_commands.ALL, *report_commands.ALL, *inspect_commands.ALL],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(__version__, prog_name="vmap-conformance")
+def cli() -> None:
+    """Check torch.vmap and the torch.func derivatives against plain loops, op by op.
+
+    Exit status: 0 as expected, 1 differences, 2 bad usage or input, 3 a failure of the harness.
+    """
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    try:
+        return cli.main(args, "vmap-conformance", standalone_mode=False) or 0
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return UsageError.exit_status
+    except click.ClickException as error:
+        return _fail(error.format_message(), UsageError.exit_status)
+    except (UsageError, HarnessError) as error:
+        return _fail(str(error), error.exit_status)
+    except click.Abort:
+        return _fail("interrupted", _INTERRUPTED)
+    except BrokenPipeError:  # as in `table | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception:
+        return _fail(f"a failure of the harness:\n{traceback.format_exc()}", HarnessError.exit_status)
+
+
+def _fail(message: str, status: int) -> int:
+    click.echo(f"vmap-conformance: {printable(message)}", err=True)
+    return status

@@ -1,0 +1,82 @@
+"""`run` and `update`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from vmap_conformance.cli.parameters import Command, options_from, sweep_flags
+from vmap_conformance.errors import UsageError
+from vmap_conformance.records import run_log
+from vmap_conformance.records.options import Options, select
+from vmap_conformance.records.store import Store
+from vmap_conformance.reports import terminal
+from vmap_conformance.sweep.ledger import record_run
+
+
+def _scheduling_flags(command: Command) -> Command:
+    for option in (
+        click.option("--junitxml", metavar="FILE", help="Write a JUnit report here."),
+        click.option("--tx", multiple=True, metavar="SPEC", help="A pytest-xdist gateway to use."),
+        click.option(
+            "-n",
+            "workers",
+            metavar="N",
+            help="Workers; 0 for none. Default: one per core, or none for a few named ops.",
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+@click.command()
+@sweep_flags()
+@_scheduling_flags
+def run(workers: str | None, tx: Sequence[str], junitxml: str | None, **flags: Any) -> int:
+    """Sweep, and compare with the expect files."""
+    from vmap_conformance.cli.driver import sweep
+
+    return sweep(options_from(flags), workers, tx, junitxml, accept=False)
+
+
+@click.command()
+@click.argument("logs", nargs=-1, type=click.Path(path_type=Path))
+@sweep_flags()
+@_scheduling_flags
+@click.option("--dry-run", is_flag=True, help="Print what would change, and write nothing.")
+def update(
+    logs: Sequence[Path],
+    workers: str | None,
+    tx: Sequence[str],
+    junitxml: str | None,
+    dry_run: bool,
+    **flags: Any,
+) -> int:
+    """Sweep, or read the run LOGS, and rewrite the expect files."""
+    options = options_from(flags)
+    if logs:
+        return _update_from_logs(logs, options, dry_run)
+    from vmap_conformance.cli.driver import sweep
+
+    return sweep(options, workers, tx, junitxml, accept=True, dry_run=dry_run)
+
+
+def _update_from_logs(logs: Sequence[Path], options: Options, dry_run: bool) -> int:
+    if options.flags(without=["expected", "db"]) or options.log or options.shard:
+        raise UsageError("run logs carry their own target; give only --ops, --checks or --expected")
+    whole = run_log.merge(logs)
+    ops = set(select("op", options.ops, sorted({key.op for key in whole.results})))
+    checks = options.selected_checks()
+    results = {k: r for k, r in whole.results.items() if k.op in ops and k.check in checks}
+    if not results:
+        raise UsageError("the run logs hold no result for this selection")
+    store = Store.locate(options.expected, whole.header.own_ops)
+    changes = record_run(store, run_log.Run(whole.header, results), dry_run)
+    for line in terminal.changes(changes, results):
+        click.echo(line)
+    click.echo(terminal.update_ending(store.folder / whole.header.target.path, changes, dry_run))
+    return 0
+
+
+ALL = [run, update]

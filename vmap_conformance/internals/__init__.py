@@ -1,0 +1,1 @@
+"""Every use of private torch API. `tests/internals` holds the contract for each."""

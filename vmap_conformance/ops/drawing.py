@@ -1,0 +1,82 @@
+"""Draws an op's examples once per lane and lines the draws up as samples."""
+
+from collections.abc import Callable, Iterable
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+
+from vmap_conformance.ops import breadcrumb
+from vmap_conformance.ops.op import Example, Function, Op
+from vmap_conformance.ops.sample import LANES, Sample
+from vmap_conformance.ops.seeding import seed_globally
+from vmap_conformance.ops.template import Template, Tensors
+
+# Drawing this many elements only to leave them out costs more than the rest of the op.
+_TOO_COSTLY_TO_REDRAW = 2_000_000
+
+
+def draw_samples(
+    op: Op, fn: Function, draw: Callable[[], Iterable[Example]], label: str, seed: int
+) -> tuple[list[Sample], int]:
+    """The samples, and the number left out for their size.
+
+    A lane whose redraw does not fit the first draw repeats the first.
+    """
+    breadcrumb.leave("drawing samples")
+    firsts: dict[int, tuple[Example, Template, Tensors]] = {}
+    left_out = []
+    seed_globally(op.device, seed, op.name, 0)
+    for index, example in enumerate(draw()):
+        template, tensors = Template.split(example.args, example.kwargs, op.unbatched)
+        size = sum(tensor.numel() for tensor in tensors)
+        if op.max_elements is not None and size > op.max_elements:
+            left_out.append(size)
+        else:
+            firsts[index] = example, template, tensors
+
+    lanes = {index: [tensors] * LANES for index, (_, _, tensors) in firsts.items()}
+    has_tensors = any(tensors for _, _, tensors in firsts.values())
+    for lane in range(1, LANES) if has_tensors and sum(left_out) < _TOO_COSTLY_TO_REDRAW else ():
+        seed_globally(op.device, seed, op.name, lane)
+        for index, example in enumerate(islice(draw(), max(firsts) + 1)):
+            if index in firsts:
+                template, tensors = Template.split(example.args, example.kwargs, op.unbatched)
+                if _fits(template, tensors, *firsts[index][1:]):
+                    lanes[index][lane] = tensors
+
+    samples = [
+        Sample(
+            op,
+            f"{label} {index}",
+            _followed_by(fn, example.well_defined),
+            template,
+            tuple(tuple(tensor.detach() for tensor in lane) for lane in lanes[index]),
+            wrt=tuple(i for i, tensor in enumerate(tensors) if tensor.requires_grad),
+        )
+        for index, (example, template, tensors) in firsts.items()
+    ]
+    return samples, len(left_out)
+
+
+def _fits(template: Template, tensors: Tensors, first: Template, first_tensors: Tensors) -> bool:
+    """Whether the tensors of a redraw can stand in the first draw's call."""
+    shapes = [[(t.shape, t.dtype) for t in draw] for draw in (tensors, first_tensors)]
+    if shapes[0] != shapes[1] or template.arguments.keys() != first.arguments.keys():
+        return False
+    # Another dim or mode could make the tensors invalid; another float leaves them valid.
+    return all(
+        value == first.arguments[key]
+        for key, value in template.arguments.items()
+        if isinstance(value, int | str) and not isinstance(first.arguments[key], Tensor)
+    )
+
+
+def _followed_by(fn: Function, then: Function | None) -> Function:
+    if then is None:
+        return fn
+
+    def composed(*args: Any, **kwargs: Any) -> Any:
+        return then(fn(*args, **kwargs))
+
+    return composed

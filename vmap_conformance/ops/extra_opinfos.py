@@ -1,0 +1,145 @@
+"""OpInfos for what torch's list lacks or samples thinly, in the same form as torch's."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.testing import make_tensor
+
+from vmap_conformance.internals.opinfo_db import opinfo_class
+
+OpInfo, SampleInput, ErrorInput = map(opinfo_class, ("OpInfo", "SampleInput", "ErrorInput"))
+Make = Callable[..., Tensor]
+Samples = Iterator[Any]
+
+_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+
+
+def _grid_sample(make: Make) -> Samples:
+    shapes = {4: ((2, 3, 4, 5), (2, 3, 2, 2)), 5: ((2, 2, 3, 4, 3), (2, 2, 3, 2, 3))}
+    modes = ("bilinear", "nearest", "bicubic")
+    paddings = ("zeros", "border", "reflection")
+    for rank, mode, padding, align in product(shapes, modes, paddings, (False, True)):
+        if (rank, mode) != (5, "bicubic"):
+            image, grid = shapes[rank]
+            options = {"mode": mode, "padding_mode": padding, "align_corners": align}
+            yield SampleInput(make(image), make(grid, low=-1.4, high=1.4), **options)
+
+
+def _grid_sample_errors(info: Any, device: str) -> Samples:
+    make = partial(make_tensor, device=device, dtype=torch.float64, low=-1, high=1)
+    for image, grid, mode in [
+        ((2, 2, 3, 4, 3), (2, 2, 3, 2, 3), "bicubic"),
+        ((2, 3, 4), (2, 3, 1), "bilinear"),
+        ((2, 3, 4, 5), (2, 3, 2, 3), "bilinear"),
+        ((2, 3, 4, 5), (1, 3, 2, 2), "nearest"),
+    ]:
+        sample = SampleInput(make(image), make(grid), mode=mode, align_corners=False)
+        yield ErrorInput(sample, error_regex="")
+
+
+def _dropout(make: Make) -> Samples:
+    for shape, p, training in product([(6,), (3, 4)], (0.0, 0.5, 1.0), (True, False)):
+        yield SampleInput(make(shape), p=p, training=training)
+
+
+def _adaptive_avg_pool(rank: int, make: Make) -> Samples:
+    space = (5, 4, 3)[:rank]
+    sizes = [1, 2, (3, None, 2)[:rank], (6, 3, 4)[:rank]]
+    for leading, size in product([(2,), (2, 3)], sizes):
+        yield SampleInput(make((*leading, *space)), size)
+
+
+def _binary_cross_entropy(make: Make) -> Samples:
+    probability = partial(make, low=0.05, high=0.95)
+    for shape, reduction in product([(), (4,), (3, 4)], ("none", "mean", "sum")):
+        for weight_shape in [None, *sorted({shape, shape[1:]})]:
+            weight = None if weight_shape is None else probability(weight_shape).detach()
+            yield SampleInput(probability(shape), probability(shape), weight, reduction=reduction)
+
+
+def _fold(make: Make) -> Samples:
+    for leading, (columns, options) in product(
+        [(), (2,)],
+        [
+            ((8, 6), {"kernel_size": 2}),
+            ((6, 4), {"kernel_size": (2, 3)}),
+            ((8, 6), {"kernel_size": 2, "padding": 1, "stride": 2}),
+            ((4, 2), {"kernel_size": 2, "dilation": 2}),
+        ],
+    ):
+        yield SampleInput(make((*leading, *columns)), (3, 4), **options)
+
+
+def _affine_grid(make: Make) -> Samples:
+    for count, align in product((1, 2), (False, True)):
+        yield SampleInput(make((count, 2, 3)), (count, 1, 3, 4), align_corners=align)
+        yield SampleInput(make((count, 3, 4)), (count, 2, 2, 3, 2), align_corners=align)
+
+
+def _cell(kind: str, make: Make) -> Samples:
+    batch, features, hidden = 2, 3, 4
+    rows = _GATES[kind] * hidden
+    for has_bias in (True, False):
+        states = make((batch, hidden)), make((batch, hidden))
+        biases = [make((rows,)), make((rows,))] if has_bias else []
+        weights = make((rows, features)), make((rows, hidden)), *biases
+        yield SampleInput(make((batch, features)), states if kind == "lstm" else states[0], *weights)
+
+
+def _recurrent(kind: str, make: Make) -> Samples:
+    steps, batch, features, hidden = 3, 2, 4, 3
+    rows = _GATES[kind] * hidden
+    # layers, directions, has bias, batch first, projected size, dropout
+    variants = [(1, 1, True, False, 0, 0.0), (1, 2, False, True, 0, 0.0), (2, 1, True, True, 0, 0.5)]
+    if kind == "lstm":
+        variants.append((2, 2, True, False, 2, 0.0))
+    for layers, directions, has_bias, batch_first, projected, dropout in variants:
+        width = projected or hidden
+        weights = []
+        for layer, _ in product(range(layers), range(directions)):
+            weights += [make((rows, width * directions if layer else features)), make((rows, width))]
+            weights += [make((rows,)), make((rows,))] if has_bias else []
+            weights += [make((projected, hidden))] if projected else []
+        states = [make((layers * directions, batch, size)) for size in (width, hidden)]
+        sequence = make((batch, steps, features) if batch_first else (steps, batch, features))
+        options = has_bias, layers, dropout, True, directions == 2, batch_first
+        yield SampleInput(sequence, states if kind == "lstm" else states[0], weights, *options)
+
+
+def _opinfo(name: str, op: Any, samples: Callable[[Make], Samples], **fields: Any) -> Any:
+    def sample_inputs(info: Any, device: str, dtype: torch.dtype, requires_grad: bool) -> Samples:
+        options = {"device": device, "dtype": dtype, "requires_grad": requires_grad}
+        return samples(partial(make_tensor, low=-1, high=1, **options))
+
+    fields = {"method_variant": None, "inplace_variant": None, **fields}
+    floats = opinfo_class("_dispatch_dtypes")((torch.float32, torch.float64))
+    return OpInfo(name, op=op, dtypes=floats, sample_inputs_func=sample_inputs, **fields)
+
+
+def _wider(name: str, samples: Callable[[Make], Samples], **fields: Any) -> Any:
+    """A second OpInfo for a function that has one, under the variant name `extended`."""
+    op = getattr(F, name)
+    return _opinfo(f"nn.functional.{name}", op, samples, variant_test_name="extended", **fields)
+
+
+EXTRA_OPINFOS = [
+    _wider(
+        "grid_sample",
+        _grid_sample,
+        error_inputs_func=_grid_sample_errors,
+        gradcheck_nondet_tol=1e-15,
+    ),
+    _wider("dropout", _dropout, inplace_variant=partial(F.dropout, inplace=True)),
+    _wider("adaptive_avg_pool2d", partial(_adaptive_avg_pool, 2)),
+    _wider("adaptive_avg_pool3d", partial(_adaptive_avg_pool, 3)),
+    _wider("binary_cross_entropy", _binary_cross_entropy),
+    _opinfo("nn.functional.fold", F.fold, _fold),
+    _opinfo("nn.functional.affine_grid", F.affine_grid, _affine_grid),
+    *(_opinfo(kind, getattr(torch, kind), partial(_recurrent, kind)) for kind in _GATES),
+    *(_opinfo(f"{k}_cell", getattr(torch, f"{k}_cell"), partial(_cell, k)) for k in _GATES),
+]

@@ -1,0 +1,49 @@
+"""Something to test, whatever it was made from."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from vmap_conformance.ops.quirks import Trait
+
+Function = Callable[..., Any]
+
+
+class Example(NamedTuple):
+    """The arguments of one unbatched call."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    well_defined: Function | None = None  # keeps the part of the output that has a derivative
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    fn: Function
+    # Draws examples with the global RNGs. Given True, those meant for derivatives, in which
+    # `requires_grad` marks what to differentiate.
+    draw: Callable[[bool], Iterable[Example]]
+    dtype: torch.dtype = torch.float64
+    device: str = "cpu"
+    traits: Trait = Trait.NONE
+    draw_invalid: Callable[[], Iterable[Example]] = tuple
+    variants: Mapping[str, Function] = field(default_factory=dict)  # aliases and methods
+    inplace: Function | None = None
+    differentiable_fn: Function | None = None  # `fn`, on the domain where it has a derivative
+    dim_arguments: frozenset[int] | None = None  # positions that name a dim; None if unknown
+    backward_noise: float = 0.0  # how far two runs of backward may differ
+    rtol: float | None = None
+    atol: float | None = None
+    unbatched: frozenset[int | str] = frozenset()  # arguments that are never batched
+    max_elements: int | None = 100_000  # larger samples are left out
+
+
+class NotApplicable(Exception):
+    """Nothing can be compared. The message is the reason code of the `untested` result."""
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

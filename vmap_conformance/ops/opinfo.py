@@ -1,0 +1,81 @@
+"""Makes an op from one of torch's OpInfos."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from vmap_conformance.internals import opinfo_db
+from vmap_conformance.internals.schemas import argument_names
+from vmap_conformance.ops.derived import DIM_NAME
+from vmap_conformance.ops.op import Example, Function, NotApplicable, Op
+from vmap_conformance.ops.quirks import traits_of
+from vmap_conformance.records.target import DEFAULT_DTYPE, DTYPES
+
+_NEAREST_FIRST = ("float64", "complex128", *DTYPES, "float8_e4m3fn")
+
+
+def from_opinfo(info: Any, device: str, dtype_name: str) -> Op:
+    dtype = _dtype_for(info, device, dtype_name)
+
+    def draw(requires_grad: bool) -> Iterator[Example]:
+        if requires_grad and not (info.supports_autograd and _is_inexact(dtype)):
+            return
+        for sample in opinfo_db.draw_samples(info, device, dtype, requires_grad):
+            yield _example(sample, sample.output_process_fn_grad if requires_grad else None)
+
+    def draw_invalid() -> Iterator[Example]:
+        return map(_example, opinfo_db.draw_error_samples(info, device))
+
+    variants = {"as a method": info.method_variant, "as an operator": info.operator_variant}
+    for alias in info.aliases:
+        variants[f"as {alias.name}"] = alias.op
+        variants[f"as the method {alias.name}"] = alias.method_variant
+    aten_names = [info.aten_name, info.name.replace(".", "_"), info.name.rpartition(".")[2]]
+    return Op(
+        name=info.full_name,
+        fn=info.op,
+        draw=draw,
+        dtype=dtype,
+        device=device,
+        traits=traits_of(info.full_name),
+        draw_invalid=draw_invalid,
+        variants={name: fn for name, fn in variants.items() if callable(fn)},
+        inplace=info.inplace_variant,
+        differentiable_fn=partial(info.gradcheck_wrapper, info.op),
+        dim_arguments=dim_positions(info.op, filter(None, aten_names)),
+        backward_noise=0.0 if device == "cpu" else info.gradcheck_nondet_tol,
+    )
+
+
+def dim_positions(fn: Function, aten_names: Iterable[str] = ()) -> frozenset[int] | None:
+    """The positions of the arguments that name dims; None if no signature tells."""
+    signatures = [names for op in (fn, *aten_names) for names in argument_names(op)]
+    with suppress(TypeError, ValueError):
+        parameters = inspect.signature(fn).parameters.values()
+        if not any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
+            signatures.append([parameter.name for parameter in parameters])
+    if not signatures:
+        return None
+    return frozenset(
+        index for names in signatures for index, name in enumerate(names) if DIM_NAME.fullmatch(name)
+    )
+
+
+def _example(sample: Any, well_defined: Function | None = None) -> Example:
+    return Example((sample.input, *sample.args), sample.kwargs, well_defined)
+
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _dtype_for(info: Any, device: str, name: str) -> torch.dtype:
+    supported = info.supported_dtypes(torch.device(device).type)
+    for candidate in _NEAREST_FIRST if name == DEFAULT_DTYPE else [name]:
+        if getattr(torch, candidate) in supported:
+            return getattr(torch, candidate)
+    raise NotApplicable("other-dtypes-only" if supported else "other-devices-only")

@@ -1,0 +1,119 @@
+"""All the samples of one op, each list made once and shared by the checks."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any
+
+from vmap_conformance.ops import derived
+from vmap_conformance.ops.derived import Derivation
+from vmap_conformance.ops.differentiable import for_derivatives
+from vmap_conformance.ops.drawing import draw_samples
+from vmap_conformance.ops.op import NotApplicable, Op
+from vmap_conformance.ops.quirks import Trait
+from vmap_conformance.ops.sample import Sample
+from vmap_conformance.ops.seeding import generator_from
+from vmap_conformance.ops.variety import most_varied
+from vmap_conformance.ops.vary import with_distinct_lanes
+
+
+@dataclass
+class Pool:
+    op: Op
+    seed: int = 0
+    thorough: bool = False
+    memo: dict[Hashable, Any] = field(default_factory=dict)  # work that several checks share
+
+    @cached_property
+    def _drawn(self) -> tuple[list[Sample], int]:
+        return draw_samples(self.op, self.op.fn, partial(self.op.draw, False), "sample", self.seed)
+
+    @property
+    def left_out(self) -> int:
+        return self._drawn[1]
+
+    @cached_property
+    def runnable(self) -> list[Sample]:
+        """The op's own samples, less any that it rejects eagerly."""
+        samples, left_out = self._drawn
+        if not samples:
+            raise NotApplicable("too-large" if left_out else "no-samples")
+        accepted = [sample for sample in samples if not sample.eager.error]
+        if not accepted:
+            raise NotApplicable("fails-eagerly")
+        return [self._distinct(sample) for sample in accepted]
+
+    @cached_property
+    def own(self) -> list[Sample]:
+        """The runnable samples that have something to batch."""
+        samples = [sample for sample in self.runnable if sample.tensors]
+        if not samples:
+            raise NotApplicable("no-tensor-input")
+        return samples
+
+    @cached_property
+    def derived(self) -> list[Sample]:
+        return list(self._accepted(self.own))
+
+    @cached_property
+    def invalid(self) -> list[Sample]:
+        """Calls that the eager op rejects: those its author lists, and derived ones."""
+        listed, _ = draw_samples(self.op, self.op.fn, self.op.draw_invalid, "error", self.seed)
+        listed = [replace(sample, derivation="listed") for sample in listed if sample.tensors]
+        made = self.derive(self.own, derived.INVALID, wanted=lambda s: bool(s.eager.error))
+        return [*(sample for sample in listed if sample.eager.error), *made]
+
+    @cached_property
+    def differentiable(self) -> tuple[list[Sample], list[Sample]]:
+        """Samples for derivatives: the op's own, the most varied first, and derived ones."""
+        self.own  # noqa: B018  (raises if nothing applies)
+        fn = self.op.differentiable_fn or self.op.fn
+        drawn, _ = draw_samples(self.op, fn, partial(self.op.draw, True), "sample", self.seed)
+        sources = [
+            self._distinct(sample)
+            for sample in self.some([sample for sample in drawn if sample.tensors], 40)
+            if not sample.eager.error
+        ]
+        own = [sample for sample in map(for_derivatives, sources) if sample]
+        if not own:
+            raise NotApplicable("not-differentiable")
+        made = map(for_derivatives, self._accepted(sources, per_kind=1))
+        return own, [sample for sample in made if sample]
+
+    def some(self, samples: Sequence[Sample], count: int) -> list[Sample]:
+        """The `count` most varied samples; in a thorough run, all of them."""
+        return list(samples) if self.thorough else most_varied(samples, count)
+
+    def derive(
+        self,
+        sources: Sequence[Sample],
+        derivations: Iterable[Derivation],
+        wanted: Callable[[Sample], bool],
+        per_kind: int = 2,
+    ) -> Iterator[Sample]:
+        """For each derivation, what it makes of the first `per_kind` sources that suit it."""
+        filled = [s for s in sources if all(tensor.numel() for tensor in s.tensors)]
+        candidates = most_varied(filled, 12)
+        for derivation in derivations:
+            if Trait.TRUSTS_ITS_INPUT in self.op.traits and derivation not in derived.OF_VALUES:
+                continue
+            remaining = per_kind * (3 if self.thorough else 1)
+            for source in candidates:
+                made = [sample for sample in derivation(source) if wanted(sample)]
+                yield from made
+                remaining -= bool(made)
+                if not remaining:
+                    break
+
+    def _accepted(self, sources: Sequence[Sample], per_kind: int = 2) -> Iterator[Sample]:
+        def is_accepted(sample: Sample) -> bool:
+            return not sample.eager.error
+
+        return chain(
+            self.derive(sources, derived.OF_VALUES, is_accepted, 2),
+            self.derive(sources, derived.OF_FORM, is_accepted, per_kind),
+        )
+
+    def _distinct(self, sample: Sample) -> Sample:
+        return with_distinct_lanes(sample, generator_from(self.seed, self.op.name, sample.label))

@@ -1,0 +1,35 @@
+"""Seeds that depend on what is being drawn, never on what ran before."""
+
+import random
+import zlib
+
+import numpy
+import torch
+
+
+def seed_from(*parts: object) -> int:
+    return zlib.crc32(repr(parts).encode())
+
+
+def generator_from(*parts: object) -> torch.Generator:
+    return torch.Generator().manual_seed(seed_from(*parts))
+
+
+def seed_globally(device: str, *parts: object) -> None:
+    seed = seed_from(*parts)
+    random.seed(seed)
+    numpy.random.seed(seed)
+    if device == "cpu":
+        # torch.manual_seed formats a stack trace on every call.
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.manual_seed(seed)
+
+
+def rng_state(device: str) -> list[torch.Tensor]:
+    states = [torch.get_rng_state()]
+    if device != "cpu":
+        module = getattr(torch, torch.device(device).type, None)
+        if module is not None and hasattr(module, "get_rng_state"):
+            states.append(module.get_rng_state(device))
+    return states

@@ -1,0 +1,1 @@
+"""Plain records and their file formats. Nothing here imports torch."""

@@ -1,0 +1,55 @@
+"""Differences between two sets of verdicts."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import NamedTuple
+
+from vmap_conformance.records.result import CHECK_NAMES, Key, Status, Verdict, Verdicts
+
+
+class Kind(StrEnum):
+    """In the order of reporting."""
+
+    REGRESSION = "regressions"
+    FIX = "fixes"
+    OTHER = "other changes"
+    NEW = "new"
+    REMOVED = "removed"
+
+
+class Change(NamedTuple):
+    key: Key
+    before: Verdict | None
+    after: Verdict | None
+
+    @property
+    def kind(self) -> Kind:
+        if self.before is None:
+            return Kind.NEW
+        if self.after is None:
+            return Kind.REMOVED
+        before, after = self.before.status, self.after.status
+        if after is Status.UNTESTED and before is not after:
+            # Comparing nothing mends nothing.
+            return Kind.REGRESSION if before in (Status.PASS, Status.FALLBACK) else Kind.OTHER
+        if before is Status.UNTESTED and not after.is_fault:
+            return Kind.OTHER
+        if before is after:
+            old, new = (set(v.reason.lower().split()) for v in (self.before, self.after))
+            return Kind.REGRESSION if after.is_fault and new > old else Kind.OTHER
+        return Kind.REGRESSION if after.severity > before.severity else Kind.FIX
+
+
+def changes_between(before: Verdicts, after: Verdicts) -> list[Change]:
+    return in_report_order(
+        Change(key, before.get(key), after.get(key))
+        for key in before.keys() | after.keys()
+        if key not in after or not after[key].same_as(before.get(key))
+    )
+
+
+def in_report_order(changes: Iterable[Change]) -> list[Change]:
+    kinds = list(Kind)
+    return sorted(
+        changes, key=lambda c: (kinds.index(c.kind), c.key.op, CHECK_NAMES.index(c.key.check))
+    )

@@ -1,0 +1,96 @@
+"""Reads and renders one expect file. The format is described in docs/expect-files.md."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vmap_conformance.errors import unknown
+from vmap_conformance.records.result import CHECK_NAMES, Key, Status, Verdict, Verdicts
+from vmap_conformance.records.stanzas import Line, read_lines
+
+FORMAT = 1
+_BANNER = "# Written by `vmap-conformance update`. Notes and links belong in notes.txt."
+_OWN_OPS = "ops own"
+_STATUSES = {status.value: status for status in Status}
+
+
+@dataclass
+class ExpectFile:
+    verdicts: Verdicts = field(default_factory=dict)
+    own_ops: bool = False  # a library's list, so that a sweep of torch's never prunes it
+
+
+def read(path: Path) -> ExpectFile:
+    file = ExpectFile()
+    has_format = False
+    for line in read_lines(path):
+        if line.heading is None and line.text.lower() == _OWN_OPS:
+            file.own_ops = True
+        elif line.heading is None:
+            _require_known_format(line)
+            has_format = True
+        elif has_format:
+            _add_entry(file.verdicts, line.heading, line)
+    if not has_format:
+        raise Line(path, 1, None, "").error(f"not an expect file: no `format {FORMAT}` line")
+    return file
+
+
+def _require_known_format(line: Line) -> None:
+    word, _, version = line.text.lower().partition(" ")
+    if word != "format" or not version.isdecimal():
+        raise line.error(f"expected `format {FORMAT}` or an [op], found {line.text[:60]!r}")
+    if version != str(FORMAT):
+        raise line.error(
+            f"format {version[:20]} is unknown to this vmap-conformance, which reads format "
+            f"{FORMAT}; a newer format needs a newer version"
+        )
+
+
+def _add_entry(verdicts: Verdicts, op: str, line: Line) -> None:
+    head, colon, checks = line.text.rpartition(":")
+    if not (colon and head.split() and checks.split()):
+        raise line.error(f"expected `status [reason]: checks`, found {line.text[:60]!r}")
+    status, *codes = head.split()
+    if status.lower() not in _STATUSES:
+        raise line.error(unknown("status", status[:60], _STATUSES))
+    # Only an overload, such as aten::add.Tensor, has capitals of its own.
+    codes = [code if "." in code else code.lower() for code in codes]
+    verdict = Verdict(_STATUSES[status.lower()], " ".join(sorted(codes)))
+    for check in checks.lower().split():
+        if check not in CHECK_NAMES:
+            raise line.error(unknown("check", check[:60], CHECK_NAMES))
+        if Key(op, check) in verdicts:
+            raise line.error(f"duplicate entry for {check} under [{op}]")
+        verdicts[Key(op, check)] = verdict
+
+
+def render(file: ExpectFile) -> str:
+    stanzas: dict[str, dict[Verdict, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for (op, check), verdict in file.verdicts.items():
+        stanzas[op][verdict].append(check)
+    lines = [_BANNER, f"format {FORMAT}", *([_OWN_OPS] if file.own_ops else [])]
+    for op in sorted(stanzas):
+        lines += ["", f"[{op}]"]
+        for verdict in sorted(stanzas[op], key=lambda v: (-v.status.severity, v.reason)):
+            checks = sorted(stanzas[op][verdict], key=CHECK_NAMES.index)
+            lines.append(f"{verdict}: {' '.join(checks)}")
+    return "\n".join(lines) + "\n"
+
+
+def respelled(verdicts: Verdicts, ops: Iterable[str]) -> Verdicts:
+    """`verdicts` with each op spelled as in `ops`, where only the letter case differs.
+
+    Names that differ only in case, such as `t` and `T`, are taken as written.
+    """
+    spellings = defaultdict(set)
+    for op in ops:
+        spellings[op.lower()].add(op)
+    written = {key.op for key in verdicts}
+
+    def spell(op: str) -> str:
+        known = spellings.get(op.lower(), set())
+        return next(iter(known)) if len(known) == 1 and not known & written else op
+
+    return {Key(spell(op), check): verdict for (op, check), verdict in verdicts.items()}

@@ -1,0 +1,88 @@
+"""What a sweep was asked to do."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from fnmatch import fnmatchcase
+
+from vmap_conformance.errors import UsageError, unknown
+from vmap_conformance.records.result import CHECK_NAMES
+from vmap_conformance.records.run_log import parse_shard
+from vmap_conformance.records.target import (
+    DEFAULT_DTYPE,
+    DTYPES,
+    Target,
+    installed_torch,
+    minor_version,
+)
+
+APIS = ("torch.func", "functorch")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each field is the flag of that name. Only plain values, so that they travel to workers."""
+
+    ops: str | None = None
+    checks: str | None = None
+    dtype: str = DEFAULT_DTYPE
+    device: str = "cpu"
+    seed: int = 0
+    timeout: float = 120.0
+    rules: bool = False
+    thorough: bool = False
+    api: str = APIS[0]
+    imports: Sequence[str] = ()
+    db: str | None = None
+    shard: str | None = None
+    expected: str | None = None
+    log: str | None = None
+    resume: bool = False
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise unknown("dtype", self.dtype, DTYPES)
+        if self.api not in APIS:
+            raise unknown("api", self.api, APIS)
+        if not re.fullmatch(r"\w+(:\d+)?", self.device):
+            raise UsageError(f"{self.device!r} is no device; give one such as cpu or cuda:0")
+        if not 0 < self.timeout <= 1e6:
+            raise UsageError(f"the timeout must be 0 to 1e6 seconds, not {self.timeout:g}")
+        if self.resume and not self.log:
+            raise UsageError("--resume needs the --log FILE to carry on from")
+        if self.shard is not None:
+            parse_shard(self.shard)
+        self.selected_checks()
+
+    def selected_checks(self) -> list[str]:
+        return select("check", self.checks, CHECK_NAMES)
+
+    def target(self) -> Target:
+        device_type = self.device.partition(":")[0]
+        return Target(minor_version(installed_torch()), device_type, self.dtype, self.rules)
+
+    def flags(self, prefix: str = "--", without: Sequence[str] = ()) -> str:
+        """The flags that repeat this run, but for its selection of ops and checks."""
+        left_out = {*without, "ops", "checks", "imports", "shard", "log", "resume"}
+        words = [word for module in self.imports for word in (f"{prefix}import", module)]
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.name not in left_out and value != field.default:
+                words += [prefix + field.name, *([] if value is True else [str(value)])]
+        return "".join(f" {shlex.quote(word)}" for word in words)
+
+
+def select(kind: str, patterns: str | None, known: Sequence[str]) -> list[str]:
+    """The members of `known` that a comma-separated list of names and globs picks."""
+    if patterns is None:
+        return list(known)
+    chosen: set[str] = set()
+    for pattern in filter(None, map(str.strip, patterns.split(","))):
+        matches = [pattern] if pattern in known else [n for n in known if fnmatchcase(n, pattern)]
+        if not matches:
+            raise unknown(kind, pattern, known)
+        chosen.update(matches)
+    if not chosen:
+        raise UsageError(f"the selection {patterns!r} names no {kind}")
+    return [name for name in known if name in chosen]

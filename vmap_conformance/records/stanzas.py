@@ -1,0 +1,58 @@
+"""The syntax that expect files and notes share: `[heading]` lines, each followed by its entries."""
+
+import codecs
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from vmap_conformance.errors import UsageError
+
+MAX_BYTES = 16 * 2**20
+_CONFLICT_MARKERS = ("<<<<<<<", "=======", ">>>>>>>", "|||||||")
+
+
+class Line(NamedTuple):
+    path: Path
+    number: int
+    heading: str | None  # None above the first heading
+    text: str
+
+    def error(self, cause: object) -> UsageError:
+        return UsageError(f"{self.path}:{self.number}: {cause}")
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    """Every entry of the file, with its white space folded."""
+    heading = None
+    headings: dict[str, int] = {}
+    for number, raw in enumerate(_read_text(path).split("\n"), start=1):
+        line = Line(path, number, heading, " ".join(raw.partition(" #")[0].split()))
+        if not line.text or line.text.startswith("#"):
+            continue
+        if line.text.startswith(_CONFLICT_MARKERS):
+            raise line.error("unresolved merge conflict")
+        if not line.text.startswith("["):
+            yield line
+            continue
+        heading = line.text[1:-1].strip()
+        if not line.text.endswith("]") or not heading:
+            raise line.error(f"expected a heading such as [add], found {line.text[:60]!r}")
+        if headings.setdefault(heading, number) != number:
+            raise line.error(f"duplicate [{heading}], first on line {headings[heading]}")
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"{path}: larger than the limit of {MAX_BYTES // 2**20} MiB")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        number = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}:{number}: not UTF-8 text") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\t", " ")

@@ -1,0 +1,122 @@
+"""A folder of expect files: finding, reading and updating them."""
+
+import hashlib
+import tempfile
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vmap_conformance.errors import UsageError
+from vmap_conformance.records import expect_file
+from vmap_conformance.records.atomic import write_atomically
+from vmap_conformance.records.changes import Change, changes_between
+from vmap_conformance.records.expect_file import ExpectFile
+from vmap_conformance.records.result import Verdicts
+from vmap_conformance.records.target import Target
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds the files inside the package, a checkout beside it.
+SHIPPED = _PACKAGE / "expected" if (_PACKAGE / "expected").is_dir() else _PACKAGE.parent / "expected"
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+    own_ops: bool = False
+    defaults: Path | None = None  # read where `folder` lacks a file; never written
+
+    @classmethod
+    def locate(cls, folder: str | Path | None, own_ops: bool = False) -> "Store":
+        """The given folder, or else ./expected backed by the files shipped for torch's ops."""
+        if folder is None:
+            return cls(Path("expected"), own_ops, None if own_ops else SHIPPED)
+        if Path(folder).is_file():
+            raise UsageError(f"{folder} is a file; give the folder that holds torch-*/")
+        return cls(Path(folder), own_ops)
+
+    @property
+    def folders(self) -> list[Path]:
+        return [self.folder, *([self.defaults] if self.defaults else [])]
+
+    @property
+    def shown_folder(self) -> Path:
+        """The first folder that holds any expect file: the one that reports describe."""
+        return next((f for f in self.folders if Store(f).targets()), self.folder)
+
+    def targets(self) -> list[Target]:
+        names = {
+            f"{path.parent.name}/{path.stem}"
+            for folder in self.folders
+            for path in folder.glob("torch-*/*.txt")
+        }
+        found = filter(None, map(Target.parse, names))
+        return sorted(found, key=lambda t: (t.release, t.device, t.dtype, t.rules))
+
+    def nearest(self, target: Target) -> Target | None:
+        """The recorded target that differs from `target` by the fewest torch releases."""
+
+        def distance(other: Target) -> tuple[int, ...]:
+            gaps = (abs(a - b) for a, b in zip(other.release, target.release))
+            return (*gaps, other.rules != target.rules, other.release > target.release)
+
+        alike = (target, target.stock)
+        recorded = [t for t in self.targets() if replace(t, torch=target.torch) in alike]
+        return min(recorded, key=distance, default=None)
+
+    def read(self, target: Target) -> Verdicts:
+        """All verdicts of the target. Those with rules on lie over the stock ones."""
+        stock = self._read_file(target.stock) if target.rules else {}
+        return stock | self._read_file(target)
+
+    def _read_file(self, target: Target) -> Verdicts:
+        for folder in self.folders:
+            if (folder / target.path).exists():
+                file = expect_file.read(folder / target.path)
+                if file.own_ops == self.own_ops:
+                    return file.verdicts
+        return {}
+
+    def require_updatable(self, target: Target) -> None:
+        path = self.folder / target.path
+        if {"site-packages", "dist-packages"} & set(path.resolve().parts):
+            raise UsageError(f"{self.folder} is inside site-packages; give --expected DIR")
+        if path.exists() and expect_file.read(path).own_ops != self.own_ops:
+            raise UsageError(f"{path} records another list of ops; give --expected DIR")
+
+    def update(
+        self,
+        target: Target,
+        observed: Verdicts,
+        existing_ops: Collection[str] | None = None,
+        dry_run: bool = False,
+    ) -> list[Change]:
+        """Records `observed`. Given `existing_ops`, also drops every other op."""
+        # Imported here because it brings in asyncio, and most commands only read.
+        from filelock import FileLock
+
+        self.require_updatable(target)
+        path = self.folder / target.path
+        digest = hashlib.sha256(bytes(self.folder.resolve())).hexdigest()[:16]
+        with FileLock(Path(tempfile.gettempdir(), f"vmap-conformance-{digest}.lock"), mode=0o666):
+            ops = {key.op for key in observed}
+            before = expect_file.respelled(self.read(target), ops)
+            after = {
+                key: verdict
+                for key, verdict in (before | observed).items()
+                if existing_ops is None or key.op in existing_ops
+            }
+            if not dry_run:
+                stock = self.read(target.stock) if target.rules else {}
+                own = {k: v for k, v in after.items() if not v.same_as(stock.get(k))}
+                _write(path, expect_file.render(ExpectFile(own, self.own_ops)))
+        return changes_between(before, after)
+
+
+def _write(path: Path, text: str) -> None:
+    if path.exists() and path.read_bytes() == text.encode():
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    write_atomically(path, text)

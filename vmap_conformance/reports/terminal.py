@@ -1,0 +1,66 @@
+"""Plain lines for the terminal."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from pathlib import Path
+
+from vmap_conformance.records.changes import Change
+from vmap_conformance.records.result import Key, Result, Status, Verdict
+
+_MAX_WITH_EVIDENCE = 25
+
+
+def printable(text: str) -> str:
+    """Escapes what a terminal would take for a command."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def evidence(result: Result) -> list[str]:
+    return [printable(line) for line in (result.case, result.detail) if line]
+
+
+def mismatch(result: Result, expected: Verdict | None, accept_command: str) -> str:
+    lines = [
+        f"{result.op} under {result.check}",
+        f"expected: {expected or 'nothing; there is no entry'}",
+        f"observed: {result.verdict}",
+        *(f"  {line}" for line in evidence(result)),
+        f"to accept: {accept_command}",
+    ]
+    return "\n".join(lines)
+
+
+def changes(found: Sequence[Change], results: Mapping[Key, Result]) -> Iterator[str]:
+    """The changes by kind. The first few faults among them come with their case."""
+    shown = 0
+    for kind, group in groupby(found, key=lambda change: change.kind):
+        members = list(group)
+        yield f"{kind.capitalize()} ({len(members)})"
+        # One line for all the checks of an op that changed alike.
+        for (op, before, after), alike in groupby(members, lambda c: (c.key.op, *c[1:])):
+            keys = [change.key for change in alike]
+            checks = " ".join(key.check for key in keys)
+            arrow = f"{before} -> {after}" if before and after else before or after
+            yield printable(f"  {op} {checks}: {arrow}")
+            result = results.get(keys[0])
+            if result and result.status.is_fault and shown < _MAX_WITH_EVIDENCE:
+                shown += 1
+                yield from (f"      {line}" for line in evidence(result))
+
+
+def counts(statuses: Counter[Status], ops: int) -> str:
+    parts = ", ".join(f"{statuses[status]} {status}" for status in Status if statuses[status])
+    return f"{plural(statuses.total(), 'result')} of {plural(ops, 'op')}: {parts}"
+
+
+def update_ending(path: Path, found: Sequence[Change] | None, dry_run: bool) -> str:
+    if found is None:
+        return f"{path} is left as it was."
+    if not found:
+        return f"{path} is up to date."
+    return f"{'Would write' if dry_run else 'Wrote'} {plural(len(found), 'change')} to {path}."
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

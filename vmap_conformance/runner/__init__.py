@@ -1,0 +1,1 @@
+"""Runs one op under one check and turns what happened into a result."""

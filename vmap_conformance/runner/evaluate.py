@@ -1,0 +1,117 @@
+"""Runs all the cases of one op under one check, in this process."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+
+import torch
+
+from vmap_conformance.checks.case import Case, Setting, Trial
+from vmap_conformance.checks.registry import CHECKS
+from vmap_conformance.internals.fallbacks import watching_fallbacks
+from vmap_conformance.internals.opinfo_db import without_reseeding
+from vmap_conformance.ops import breadcrumb
+from vmap_conformance.ops.op import NotApplicable, Op, dtype_name
+from vmap_conformance.ops.pool import Pool
+from vmap_conformance.ops.seeding import seed_globally
+from vmap_conformance.records.result import Result, Status
+from vmap_conformance.runner.judge import Outcome, judge
+from vmap_conformance.runner.limitations import attribute
+from vmap_conformance.runner.references import References
+
+THOROUGH_SEEDS = 2
+
+
+class Evaluator:
+    """Holds one op's samples and references, so that its checks share them."""
+
+    def __init__(self, op: Op, seed: int = 0, api: str = "torch.func", thorough: bool = False):
+        self.op = op
+        self.api = import_module(api)
+        seeds = range(seed, seed + (THOROUGH_SEEDS if thorough else 1))
+        self.pools = [Pool(op, each, thorough) for each in seeds]
+
+    def result(self, check: str) -> Result:
+        return self.examine(check)[0]
+
+    def examine(self, check: str) -> tuple[Result, list[tuple[Case, Outcome]]]:
+        """The result, and the cases that earned its status."""
+        start = time.process_time()
+        tally = _Tally()
+        no_cases = CHECKS[check].if_no_cases
+        try:
+            for pool in self.pools:
+                with self.trying(check, pool) as try_case:
+                    for case in CHECKS[check].cases(pool):
+                        tally.add(case, try_case(case)[1])
+                        no_cases = "nothing-comparable"
+        except NotApplicable as reason:
+            no_cases = str(reason)
+        case, outcome = tally.worst[0] if tally.worst else ("", None)
+        result = Result(
+            self.op.name,
+            check,
+            dtype_name(self.op.dtype),
+            tally.status,
+            tally.reason or (no_cases if tally.status is Status.UNTESTED else ""),
+            cases=tally.compared,
+            trivial=tally.trivial,
+            same_lanes=tally.same_lanes,
+            left_out=self.pools[0].left_out,
+            case=str(case),
+            detail=outcome.detail if outcome else "",
+            seconds=round(time.process_time() - start, 3),
+        )
+        return result, tally.worst
+
+    @contextmanager
+    def trying(
+        self, check: str, pool: Pool | None = None
+    ) -> Iterator[Callable[[Case], tuple[Trial, Outcome]]]:
+        """Yields a function that runs one case of the check."""
+        pool = pool or self.pools[0]
+        setting = Setting(self.api, pool.seed)
+
+        def try_case(case: Case) -> tuple[Trial, Outcome]:
+            trial = CHECKS[check].build(case, setting)
+            references = References(trial)
+            if trial.shared_as:
+                references = pool.memo.setdefault(trial.shared_as, references)
+            if case.sample.derivation:
+                # A reference that crashes on a made-up input says nothing about the transform.
+                try:
+                    breadcrumb.probe(f"{check} {case}")
+                except RuntimeError:
+                    return trial, Outcome(Status.UNTESTED)
+                references.plain  # noqa: B018
+            breadcrumb.leave(str(case))
+            return trial, attribute(judge(trial, references, take_fallbacks), trial)
+
+        with watching_fallbacks() as take_fallbacks, without_reseeding(), torch.enable_grad():
+            seed_globally(self.op.device, pool.seed, self.op.name, check)
+            yield try_case
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.status = Status.UNTESTED
+        self.worst: list[tuple[Case, Outcome]] = []
+        self.codes: set[str] = set()
+        self.compared = self.trivial = self.same_lanes = 0
+
+    def add(self, case: Case, outcome: Outcome) -> None:
+        self.compared += outcome.compared
+        self.trivial += outcome.compared and outcome.trivial
+        self.same_lanes += outcome.compared and case.has_same_lanes
+        if outcome.status.severity > self.status.severity:
+            self.status, self.worst, self.codes = outcome.status, [], set()
+        if outcome.status is self.status and self.status.severity > Status.PASS.severity:
+            self.worst.append((case, outcome))
+            self.codes |= outcome.codes
+
+    @property
+    def reason(self) -> str:
+        if self.status is Status.PASS and self.trivial == self.compared:
+            return "trivial"
+        return " ".join(sorted(self.codes))

@@ -1,0 +1,239 @@
+"""Runs one trial and says what it showed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from vmap_conformance.checks.case import Promise, Trial
+from vmap_conformance.checks.forms import distribution_gap
+from vmap_conformance.checks.randomness import MAX_GAP
+from vmap_conformance.compare import (
+    Difference,
+    Tolerance,
+    difference,
+    entries,
+    largest,
+    mismatches,
+    tolerance_for,
+    widened,
+)
+from vmap_conformance.errors import one_line
+from vmap_conformance.internals.pytree import tree_leaves
+from vmap_conformance.ops.quirks import Trait
+from vmap_conformance.ops.sample import identical
+from vmap_conformance.records.result import Status
+from vmap_conformance.runner.references import Attempt, References, attempt
+from vmap_conformance.runner.refusals import is_out_of_memory, refusal_code
+
+_SCATTER_MARGIN = 32  # a few nudges underestimate how far rounding can move a result
+_DOUBT_MARGIN = 20
+_SMOOTH = 0.02  # how much of itself a derivative may change between nearby points
+_NUMERIC_TOLERANCES = {1: 1e-6, 2: 1e-4}  # by the order of the derivative
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    codes: frozenset[str] = frozenset()
+    detail: str = ""
+    compared: bool = False
+    trivial: bool = False  # all that was compared is empty or constant
+    by_finite_differences: bool = False  # they, not the plain reference, show the fault
+    got: Any = None
+    want: Any = None
+
+
+NO_VERDICT = Outcome(Status.UNTESTED)
+_AGREES = Outcome(Status.PASS, compared=True)
+
+
+def _outcome(status: Status, code: str, detail: str, **fields: Any) -> Outcome:
+    return Outcome(status, frozenset([code]), detail, status is not Status.UNSUPPORTED, **fields)
+
+
+def judge(trial: Trial, references: References, take_fallbacks: Callable[[], set[str]]) -> Outcome:
+    take_fallbacks()
+    got = attempt(trial, trial.real_forms())
+    fallbacks = take_fallbacks()
+    want = references.plain
+    if got.error and is_out_of_memory(got.error) and not want.error:
+        return _outcome(Status.CRASH, "out-of-memory", one_line(got.error))
+    if trial.promise is Promise.REFUSES:
+        return _judge_refusal(trial, got, want)
+    if trial.promise is Promise.REJECTS and not want.error:
+        return NO_VERDICT
+    if want.error and trial.promise in (Promise.REJECTS, Promise.MIRRORS):
+        return _judge_rejection(trial, got, want.error)
+    if got.error:
+        return _judge_error(trial, got.error, references)
+    outcome = _judge_value(trial, got.value, references)
+    if outcome.status is Status.PASS and fallbacks:
+        return replace(outcome, status=Status.FALLBACK, codes=frozenset(fallbacks))
+    return outcome
+
+
+def _judge_refusal(trial: Trial, got: Attempt, want: Attempt) -> Outcome:
+    if want.error:
+        return NO_VERDICT
+    if got.error:
+        return _AGREES
+    if trial.case.randomness:
+        return _outcome(Status.ACCEPTS, "randomness", 'drew numbers under randomness="error"')
+    if _has_constant_lanes(want.value[0], 0):
+        return NO_VERDICT  # every lane writes the same, so sharing does no harm
+    return _outcome(Status.ACCEPTS, "unbatched-self", "wrote several lanes into one tensor")
+
+
+def _judge_rejection(trial: Trial, got: Attempt, wanted: Exception) -> Outcome:
+    if got.error:
+        return replace(_AGREES, trivial=trial.promise is Promise.MIRRORS)
+    code = "autocast" if trial.case.autocast else trial.case.sample.derivation
+    detail = f"returned where the loop raises {one_line(wanted)}"
+    return _outcome(Status.ACCEPTS, code, detail, got=got.value)
+
+
+def _judge_error(trial: Trial, error: Exception, references: References) -> Outcome:
+    code = refusal_code(error)
+    if code:
+        return _outcome(Status.UNSUPPORTED, code, one_line(error))
+    if references.plain.error:
+        return NO_VERDICT
+    traits = trial.case.sample.op.traits
+    if Trait.NEEDS_STRIDES in traits and trial.case.layouts and references.strided.error:
+        return NO_VERDICT
+    detail = f"raised {one_line(error)}"
+    return _outcome(Status.ERROR, type(error).__name__.lower(), detail, want=references.plain.value)
+
+
+def _judge_value(trial: Trial, got: Any, references: References) -> Outcome:
+    if references.plain.error:
+        return _judge_by_numbers(trial, got, references) or NO_VERDICT
+    want = references.plain.value
+    if not tree_leaves(want):
+        return NO_VERDICT
+    tolerance = _tolerance(trial)
+    is_unspecified = (
+        trial.promise is Promise.DISTRIBUTION or Trait.UNINITIALISED in trial.case.sample.op.traits
+    )
+    found = difference(got, want, None if is_unspecified else tolerance)
+    if found and found.kind != "values":
+        return _wrong(found, got, want)
+    if trial.promise is Promise.DISTRIBUTION:
+        return _judge_distribution(got, want)
+    agrees = replace(_AGREES, trivial=is_unspecified or _is_trivial(trial, want))
+    if trial.promise is Promise.DERIVATIVE:
+        return _judge_derivative(trial, got, references, found, agrees)
+    if found is None:
+        return agrees
+    strided = references.strided
+    if not strided.error and difference(got, strided.value, tolerance) is None:
+        return agrees  # the eager op itself depends on strides
+    return NO_VERDICT if _is_noise(entries(got), references, tolerance) else _wrong(found, got, want)
+
+
+def _judge_derivative(
+    trial: Trial, got: Any, references: References, found: Difference | None, agrees: Outcome
+) -> Outcome:
+    want = references.plain.value
+    by_numbers = _judge_by_numbers(trial, got, references)
+    if by_numbers and by_numbers.status is Status.WRONG:
+        autograd_is_right = found and not _contradicts(trial, entries(want), references)
+        if found and autograd_is_right:
+            return _wrong(found, got, want, "; finite differences side with plain autograd")
+        return by_numbers
+    if found is None:
+        return agrees
+    if _contradicts(trial, entries(want), references):
+        return by_numbers or NO_VERDICT  # the fault is autograd's, and the reverse checks show it
+    values = entries(got)
+    if trial.uses_forward_mode:
+        # The two modes spread NaN differently.
+        wanted = entries(want)
+        values = values.where(values.isfinite() & wanted.isfinite(), wanted)
+    return NO_VERDICT if _is_noise(values, references, _tolerance(trial)) else _wrong(found, got, want)
+
+
+def _judge_by_numbers(trial: Trial, got: Any, references: References) -> Outcome | None:
+    """What finite differences alone can say."""
+    values, numeric = entries(got), references.numeric
+    if numeric is None or numeric.shape != values.shape:
+        return None
+    if _is_near(trial, values, numeric):
+        return replace(_AGREES, trivial=largest(numeric) < 1e-6)
+    if not _contradicts(trial, values, references):
+        return None
+    found = difference(values, numeric, Tolerance(0, references.numeric_doubt))
+    detail = f"{found and found.text} by finite differences; plain autograd does no better"
+    return _outcome(
+        Status.WRONG, "derivative", detail, got=values, want=numeric, by_finite_differences=True
+    )
+
+
+def _is_near(trial: Trial, values: Tensor, numeric: Tensor) -> bool:
+    limit = max(_NUMERIC_TOLERANCES[trial.order], 50 * max(_tolerance(trial)))
+    return bool(((values - numeric).abs() <= limit * (1 + largest(numeric))).all())
+
+
+def _contradicts(trial: Trial, values: Tensor, references: References) -> bool:
+    """Whether finite differences are sure that these are not the derivative."""
+    numeric = references.numeric
+    if numeric is None or not numeric.isfinite().all() or _is_near(trial, values, numeric):
+        return False
+    if largest(values - numeric) > _DOUBT_MARGIN * references.numeric_doubt:
+        return True
+    # A NaN is wrong where the op is finite and smooth. Elsewhere it may have spread from an entry
+    # that has no derivative.
+    is_smooth = references.numeric_doubt < _SMOOTH * max(largest(numeric), 1e-3)
+    is_finite = all(output.isfinite().all() for output in trial.case.sample.eager.outputs)
+    return is_smooth and is_finite and not values.isfinite().all()
+
+
+def _is_noise(values: Tensor, references: References, tolerance: Tolerance) -> bool:
+    """Whether rounding the inputs moves the reference as far as `values` are from it."""
+    wanted = entries(references.plain.value)
+    wrong = mismatches(values, wanted, tolerance)
+    if not wrong.any():
+        # Integers beyond 2**53 differ in no entry, yet they differ.
+        return all(leaf.is_floating_point() for leaf in tree_leaves(references.plain.value))
+    scatter = 0.0
+    for nudged in references.nudged:
+        wrong &= nudged.isfinite() == wanted.isfinite()
+        scatter = max(scatter, largest(nudged - wanted))
+    return bool(((values - wanted).abs()[wrong] <= _SCATTER_MARGIN * scatter).all())
+
+
+def _judge_distribution(got: Any, want: Any) -> Outcome:
+    pairs = [(g, w) for g, w in zip(tree_leaves(got), tree_leaves(want)) if w.numel()]
+    gap = max((distribution_gap(*pair) for pair in pairs), default=0.0)
+    if gap <= MAX_GAP:
+        return replace(_AGREES, trivial=_has_constant_lanes(want, 0))
+    detail = f"lanes are not independent draws of the loop's distribution (distance {gap:.2f})"
+    return _outcome(Status.WRONG, "distribution", detail, got=got, want=want)
+
+
+def _wrong(found: Difference, got: Any, want: Any, remark: str = "") -> Outcome:
+    return _outcome(Status.WRONG, found.kind, found.text + remark, got=got, want=want)
+
+
+def _tolerance(trial: Trial) -> Tolerance:
+    op = trial.case.sample.op
+    default = tolerance_for(trial.precision)
+    atol = default.atol if op.atol is None else op.atol
+    rtol = default.rtol if op.rtol is None else op.rtol
+    return Tolerance(rtol, atol + (op.backward_noise if trial.order else 0))
+
+
+def _is_trivial(trial: Trial, want: Any) -> bool:
+    if trial.order:
+        return largest(entries(want)) < 1e-9
+    layout = trial.case.layouts[0]
+    if layout.size < 2 or trial.case.sample.in_place:
+        return layout.size == 1 and not any(leaf.numel() for leaf in tree_leaves(want))
+    return _has_constant_lanes(want, layout.out_dim)
+
+
+def _has_constant_lanes(tree: Any, dim: int) -> bool:
+    batches = [widened(leaf.movedim(dim, 0)) for leaf in tree_leaves(tree)]
+    return all(identical(batch[1:], batch[:-1]) for batch in batches)

@@ -1,0 +1,30 @@
+"""Tells a deliberate refusal from an accident, by torch's messages."""
+
+import re
+
+# The first that matches gives the reason code.
+_REFUSALS = {
+    "no-forward-ad": r"forward AD with .* that does not support it|implement the jvp function"
+    r"|forward.mode (AD|automatic diff)|jvp is not implemented",
+    "no-derivative": r"derivative for .* is not implemented|not differentiable with respect to"
+    r"|no autograd formula was registered|marked with @once_differentiable"
+    r"|implement either the backward or vjp",
+    "data-dependent": r"data-dependent|dynamic shape|calling \.item\(\)|tensor\.item\(\)",
+    "randomness": r"randomness error mode|same randomness|different inplace randomness"
+    r"|random operations inside of vmap",
+    "no-rule": r"Batching rule not implemented for|does not have vmap support",
+    "no-setup-context": r"must override the setup_context",
+    "non-tensor-output": r"must only return Tensors",
+    "not-implemented": r"\bNYI\b|vmap: .*(not (yet )?(supported|implemented)|do not (yet )?support)",
+}
+_PATTERNS = {code: re.compile(pattern, re.DOTALL) for code, pattern in _REFUSALS.items()}
+_OUT_OF_MEMORY = re.compile(r"can't allocate memory|std::bad_alloc|out of memory")
+
+
+def refusal_code(error: Exception) -> str | None:
+    message = str(error)
+    return next((code for code, pattern in _PATTERNS.items() if pattern.search(message)), None)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))

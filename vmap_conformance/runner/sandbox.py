@@ -1,0 +1,156 @@
+"""Evaluates in a child process, so that a crash or a hang costs one result and no more."""
+
+import faulthandler
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from vmap_conformance.errors import HarnessError, UsageError
+from vmap_conformance.ops import breadcrumb
+from vmap_conformance.records.result import Result, Status
+from vmap_conformance.runner.lifetime import die_with_parent
+from vmap_conformance.runner.session import Session
+
+START_METHOD_VARIABLE = "VMAP_CONFORMANCE_START_METHOD"
+_MAX_CRASHING_PROBES = 50
+_START_TIMEOUT = 600
+
+
+class Sandbox:
+    """A forked child serves one op. A spawned one takes seconds to start, so it serves on."""
+
+    def __init__(self, session: Session, make_session: Callable[[], Session]) -> None:
+        """`make_session` must pickle: a spawned child calls it to get its own."""
+        self._session = session
+        self._forks = _start_method(session.options.device) == "fork"
+        self._context: Any = multiprocessing.get_context("fork" if self._forks else "spawn")
+        self._source = session if self._forks else make_session
+        self._crumb = self._context.RawArray("c", breadcrumb.SIZE)
+        self._child: Any = None
+        self._op = ""
+        self._avoided: set[str] = set()
+        self._is_warm = False
+
+    def result(self, op: str, check: str) -> Result:
+        if op != self._op:
+            self._op, self._avoided = op, set()
+            if self._forks:
+                self.close()
+        if self._forks and not self._is_warm and not check.startswith("vmap"):
+            self._is_warm = True
+            _warm_up_derivatives()
+        while True:
+            reply = self._ask(op, check)
+            if isinstance(reply, Result):
+                return reply
+            status, reason = reply
+            case = self._crumb.value.decode(errors="replace")
+            if not breadcrumb.is_probe(case) or len(self._avoided) >= _MAX_CRASHING_PROBES:
+                limit = self._session.options.timeout
+                detail = f"killed after {limit:g} s" if status is Status.TIMEOUT else "process died"
+                return self._session.bare_result(op, check, status, reason, case=case, detail=detail)
+            self._avoided.add(case)
+
+    def _ask(self, op: str, check: str) -> Result | tuple[Status, str]:
+        if self._child is None:
+            self._start()
+        self._crumb.value = b"preparing the samples"
+        try:
+            self._pipe.send((op, check, self._avoided))
+            if not self._pipe.poll(self._session.options.timeout):
+                self.close()
+                return Status.TIMEOUT, ""
+            reply = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            self._child.join(5)
+            reason = _cause_of_death(self._child.exitcode)
+            self.close()
+            return Status.CRASH, reason
+        except KeyboardInterrupt:
+            self.close()
+            raise
+        if isinstance(reply, Exception):
+            raise reply
+        if reply.status is Status.CRASH or (reply.status.is_fault and _is_device_broken(reply)):
+            self.close()
+        return reply
+
+    def _start(self) -> None:
+        self._pipe, childs_end = self._context.Pipe()
+        arguments = (self._source, childs_end, self._crumb, os.getpid())
+        self._child = self._context.Process(target=_serve, args=arguments, daemon=True)
+        with warnings.catch_warnings():
+            # xdist's thread only relays messages, and the child never touches it.
+            warnings.filterwarnings("ignore", ".*multi-threaded.*", DeprecationWarning)
+            self._child.start()
+        childs_end.close()
+        with suppress(EOFError):
+            if self._pipe.poll(_START_TIMEOUT) and self._pipe.recv() == "ready":
+                return
+        self.close()
+        raise HarnessError("the process that evaluates ops did not start")
+
+    def close(self) -> None:
+        if self._child is not None:
+            self._child.kill()
+            self._child.join()
+            self._child.close()
+            self._pipe.close()
+            self._child = None
+
+
+def _start_method(device: str) -> str:
+    can_fork = sys.platform == "linux" and device == "cpu" and not torch.accelerator.is_available()
+    method = os.environ.get(START_METHOD_VARIABLE) or ("fork" if can_fork else "spawn")
+    if method not in ("fork", "spawn"):
+        raise UsageError(f"{START_METHOD_VARIABLE} must be fork or spawn, not {method!r}")
+    return method
+
+
+def _warm_up_derivatives() -> None:
+    """Loads what the derivatives load on first use, without running any op that has a rule."""
+    import_module("torch._dynamo")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.func.jvp(lambda x: x, (torch.zeros(1),), (torch.zeros(1),))
+
+
+def _is_device_broken(result: Result) -> bool:
+    """After an assert in a kernel, every later call on that device fails too."""
+    return "device-side assert" in result.detail or "CUDA error" in result.detail
+
+
+def _cause_of_death(exit_code: int | None) -> str:
+    with suppress(ValueError, TypeError):
+        return signal.Signals(-exit_code).name.lower()  # type: ignore[operator]
+    return "exit"
+
+
+def _serve(source: Session | Callable[[], Session], pipe: Connection, crumb: Any, parent: int) -> None:
+    die_with_parent(parent)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
+    faulthandler.disable()
+    # A forked child hangs with more, and results must not depend on the number of cores.
+    torch.set_num_threads(1)
+    session = source if isinstance(source, Session) else source()
+    session.catalog  # noqa: B018  (loaded before the clock starts)
+    gc.freeze()  # collecting torch's million objects would take most of the time
+    pipe.send("ready")
+    with suppress(EOFError):
+        while True:
+            op, check, avoided = pipe.recv()
+            breadcrumb.keep_in(crumb, avoided)
+            try:
+                pipe.send(session.result(op, check))
+            except (UsageError, HarnessError) as error:
+                pipe.send(error)

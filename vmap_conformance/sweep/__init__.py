@@ -1,0 +1,1 @@
+"""The sweep as a pytest suite."""

@@ -1,0 +1,119 @@
+"""Turns what the tests observed into outcomes, an exit status and, on request, expect files."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+
+from vmap_conformance.errors import HarnessError, UsageError
+from vmap_conformance.records.changes import Change
+from vmap_conformance.records.options import Options
+from vmap_conformance.records.result import Key, Result, Status
+from vmap_conformance.records.store import Store
+from vmap_conformance.reports import terminal
+from vmap_conformance.sweep.ledger import Ledger, record_run
+
+_FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+
+
+class Controller:
+    def __init__(self, options: Options, accept: bool, dry_run: bool = False) -> None:
+        self.options, self.accept, self.dry_run = options, accept, dry_run
+        self.failures: list[UsageError | HarnessError] = []
+        self._ledgers: dict[str, Ledger] = {}
+        self._changes: dict[str, list[Change]] = {}
+        self.is_interrupted = False
+        if options.resume:
+            self.ledger()
+
+    def ledger(self, suite: str = "", folder: str | None = None) -> Ledger:
+        """That of a library's suite, or by default that of the sweep which the options describe."""
+        if suite not in self._ledgers:
+            store = Store.locate(folder or self.options.expected, bool(suite or self.options.db))
+            for name, other in self._ledgers.items():
+                if self.options.log or other.store.folder.resolve() == store.folder.resolve():
+                    raise UsageError(
+                        f"{suite or 'torch'} and {name or 'torch'} are two suites; each needs its "
+                        "own folder of expect files and its own run log"
+                    )
+            self._ledgers[suite] = Ledger(self.options, store, self.accept)
+        return self._ledgers[suite]
+
+    @property
+    def done(self) -> set[Key]:
+        return set(self.ledger().results) if self.options.resume else set()
+
+    def add_failure(self, message: str) -> None:
+        status, _, cause = message.removeprefix("vmap-conformance ").partition(": ")
+        error = UsageError(cause) if status == str(UsageError.exit_status) else HarnessError(cause)
+        if all(str(error) != str(known) for known in self.failures):
+            self.failures.append(error)
+
+    def settle(self, report: pytest.TestReport) -> None:
+        """Records a test's result and gives the report its outcome."""
+        message: dict[str, Any] = report.vmap_conformance
+        if "failure" in message:
+            self.add_failure(message["failure"])
+            report.outcome, report.longrepr = "failed", message["failure"].partition(": ")[2]
+            return
+        result = Result.from_json(message["result"])
+        ledger = self.ledger(message["suite"], message["expected"])
+        ledger.record(result, message["total_ops"])
+        expected = ledger.expected(result.key)
+        if not (self.accept or result.verdict.same_as(expected)):
+            command = self._accept_command(result.key, message["suite"] and report.nodeid)
+            report.outcome = "failed"
+            report.longrepr = terminal.mismatch(result, expected, command)
+        elif result.status.is_fault or result.status is Status.UNTESTED:
+            reason = f"{result.verdict} {ledger.notes.about(result.key)}".strip()
+            report.outcome, report.longrepr = "skipped", (report.location[0], 1, reason)
+            if result.status.is_fault:
+                report.wasxfail = reason
+
+    def _accept_command(self, key: Key | None = None, test: str = "") -> str:
+        if test:
+            return f"EXPECTTEST_ACCEPT=1 pytest {shlex.quote(test)}{self.options.flags('--vmap-')}"
+        ops, checks = key or (self.options.ops, self.options.checks)
+        selection = {"--ops": ops, "--checks": checks}
+        words = "".join(f" {flag} {shlex.quote(value)}" for flag, value in selection.items() if value)
+        return f"vmap-conformance update{words}{self.options.flags()}"
+
+    def finish(self, pytest_status: int) -> int:
+        """Writes the expect files if asked to and if all went well. Returns the exit status."""
+        self.is_interrupted = pytest_status not in _FINISHED
+        is_sound = not (self.failures or self.is_interrupted)
+        try:
+            for suite, ledger in self._ledgers.items():
+                if not self.accept:
+                    self._changes[suite] = ledger.differences()
+                elif is_sound and ledger.results:
+                    self._changes[suite] = record_run(ledger.store, ledger.run, self.dry_run)
+        except UsageError as error:
+            self.failures.append(error)
+        if self.failures:
+            return max(failure.exit_status for failure in self.failures)
+        if self.is_interrupted or pytest_status == pytest.ExitCode.TESTS_FAILED:
+            return pytest_status
+        if not self.accept and any(self._changes.values()):
+            return 1
+        # A shard may be empty, and a resumed run may have nothing left to do.
+        return 0 if self.options.shard or self.options.resume else pytest_status
+
+    def summary(self) -> Iterator[str]:
+        for suite, ledger in self._ledgers.items():
+            if not ledger.results:
+                continue
+            changes = self._changes.get(suite)
+            yield from terminal.changes(changes or [], ledger.results)
+            yield terminal.counts(ledger.counts(), len({key.op for key in ledger.results}))
+            if ledger.compared_with != ledger.target:
+                yield f"No expect file for {ledger.target}: compared with {ledger.compared_with}."
+            if self.accept:
+                path = ledger.store.folder / ledger.target.path
+                yield terminal.update_ending(path, changes, self.dry_run)
+            elif changes:
+                accept = "EXPECTTEST_ACCEPT=1 pytest ..." if suite else self._accept_command()
+                yield f"{len(changes)} not as expected. To accept: {accept}"
+            elif not self.failures:
+                yield f"All as expected for {ledger.compared_with}."

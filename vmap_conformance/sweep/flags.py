@@ -1,0 +1,36 @@
+"""The options of a sweep as flags, for the command line and, behind `--vmap-`, for pytest."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Flag(NamedTuple):
+    name: str
+    metavar: str | None  # None for a switch
+    help: str
+    type: Callable[[str], Any] = str
+    repeatable: bool = False
+
+    @property
+    def field(self) -> str:
+        """The field of `Options` that it sets."""
+        return f"{self.name}s" if self.repeatable else self.name
+
+
+FLAGS = (
+    Flag("ops", "A,B", "Names or globs of the ops to run."),
+    Flag("checks", "A,B", "Names or globs of the checks to run."),
+    Flag("dtype", "DTYPE", "Default: float64, or the nearest that an op has."),
+    Flag("device", "DEVICE", "Default: cpu."),
+    Flag("seed", "N", "Seed of the data. Default: 0.", int),
+    Flag("timeout", "SECONDS", "Limit for one op under one check. Default: 120.", float),
+    Flag("rules", None, "Turn batch_rules on, and use their expect files."),
+    Flag("thorough", None, "Run every sample under every layout, over two seeds."),
+    Flag("api", "API", "torch.func (the default), or functorch for its legacy entry points."),
+    Flag("import", "MODULE", "Import this in every worker first. Repeatable.", repeatable=True),
+    Flag("db", "MODULE:ATTR", "Sweep this list of ops instead of torch's."),
+    Flag("shard", "I/N", "Run the Ith of N parts of about equal cost."),
+    Flag("expected", "DIR", "The folder of expect files. Default: ./expected, then those shipped."),
+    Flag("log", "FILE", "Write the run log here, as JSON Lines."),
+    Flag("resume", None, "Keep the results that the run log holds, and run the rest."),
+)

@@ -1,0 +1,97 @@
+"""The tests of a suite. They run where pytest puts them, and report what they observe."""
+
+import gc
+import os
+import runpy
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from vmap_conformance.errors import HarnessError, UsageError
+from vmap_conformance.records.options import Options, select
+from vmap_conformance.records.result import Key
+from vmap_conformance.records.run_log import parse_shard
+from vmap_conformance.runner.lifetime import die_with_parent
+from vmap_conformance.runner.sandbox import Sandbox
+from vmap_conformance.runner.session import Session
+from vmap_conformance.sweep import costs, handshake
+from vmap_conformance.sweep.plugin import MESSAGE, controller_of, options_of
+from vmap_conformance.sweep.suite import Suite
+
+
+class SuiteCollector(pytest.Collector):
+    def __init__(self, *, suite: Suite, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.suite = suite
+        self.sandbox: Sandbox | None = None
+
+    def collect(self) -> list["ConformanceTest"]:
+        try:
+            return list(self._tests())
+        except (UsageError, HarnessError) as error:
+            message = f"vmap-conformance {error.exit_status}: {error}"
+            raise self.CollectError(message) from None
+
+    def _tests(self) -> Iterator["ConformanceTest"]:
+        options, done = options_of(self.config), self._already_done()
+        own_ops = self.suite.ops
+        session = Session(options, None if own_ops is None else lambda: own_ops)
+        reload = None if own_ops is None else partial(_ops_in_file, self.path, self.name)
+        self.sandbox = Sandbox(session, partial(Session, options, reload))
+        self.config.add_cleanup(self.sandbox.close)
+        self.description = self._describe(options, len(session.catalog))
+        ops = select("op", options.ops, list(session.catalog))
+        if options.shard:
+            ops = costs.shard(ops, *parse_shard(options.shard))
+        gc.freeze()  # else every collection walks torch's million objects
+        checks = options.selected_checks()
+        for key in (Key(op, check) for op in costs.in_running_order(ops) for check in checks):
+            if key not in done:
+                yield ConformanceTest.from_parent(self, name=f"{key.op}-{key.check}", key=key)
+
+    def _already_done(self) -> set[Key]:
+        if not hasattr(self.config, "workerinput"):
+            return controller_of(self.config).done
+        introduction = self.config.workerinput["vmap_conformance"]
+        if os.getppid() == introduction["pid"]:
+            die_with_parent(introduction["pid"])
+        return handshake.accept(introduction)
+
+    def _describe(self, options: Options, total_ops: int) -> dict[str, Any]:
+        folder = self.suite.expected and str(self.config.rootpath / self.suite.expected)
+        return {
+            "suite": self.nodeid if self.suite.ops is not None else "",
+            "expected": options.expected or folder,
+            "total_ops": total_ops,
+        }
+
+    def teardown(self) -> None:
+        if self.sandbox:
+            self.sandbox.close()
+
+
+def _ops_in_file(path: Path, name: str) -> Suite:
+    return runpy.run_path(str(path))[name]
+
+
+class ConformanceTest(pytest.Item):
+    parent: SuiteCollector
+
+    def __init__(self, *, key: Key, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.key = key
+
+    def runtest(self) -> None:
+        """Always passes here: the controller holds the expect file, and sets the outcome."""
+        assert self.parent.sandbox
+        message = self.stash[MESSAGE] = dict(self.parent.description)
+        try:
+            message["result"] = self.parent.sandbox.result(*self.key).to_json()
+        except (UsageError, HarnessError) as error:
+            message["failure"] = f"vmap-conformance {error.exit_status}: {error}"
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name

@@ -1,0 +1,112 @@
+"""The pytest plugin. Every test run loads it, so it imports little until a suite is met."""
+
+import os
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from vmap_conformance.errors import UsageError
+from vmap_conformance.sweep.flags import FLAGS
+from vmap_conformance.sweep.suite import Suite
+
+if TYPE_CHECKING:
+    from vmap_conformance.records.options import Options
+    from vmap_conformance.sweep.controller import Controller
+
+CONTROLLER = pytest.StashKey["Controller"]()
+MESSAGE = pytest.StashKey[dict[str, Any]]()  # what a test tells the controller
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("vmap-conformance")
+    for flag in FLAGS:
+        kind: dict[str, Any] = {"metavar": flag.metavar, "type": flag.type}
+        if flag.metavar is None or flag.repeatable:
+            kind = {**kind, "action": "append"} if flag.repeatable else {"action": "store_true"}
+        group.addoption(f"--vmap-{flag.name}", dest=f"vmap_{flag.field}", help=flag.help, **kind)
+
+
+def options_of(config: pytest.Config) -> "Options":
+    from vmap_conformance.records.options import Options
+
+    given = {flag.field: config.getoption(f"vmap_{flag.field}") for flag in FLAGS}
+    return Options(**{field: value for field, value in given.items() if value is not None})
+
+
+def controller_of(config: pytest.Config) -> "Controller":
+    if CONTROLLER not in config.stash:
+        from vmap_conformance.sweep.controller import Controller
+
+        # expecttest itself accepts on any value, even 0.
+        accept = os.environ.get("EXPECTTEST_ACCEPT", "").lower() not in ("", "0", "false", "no")
+        config.stash[CONTROLLER] = Controller(options_of(config), accept)
+    return config.stash[CONTROLLER]
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if hasattr(config, "workerinput"):
+        return
+    config.pluginmanager.register(_ControllerHooks(config))
+    if any(config.getoption(f"vmap_{flag.field}") for flag in FLAGS):
+        try:
+            controller_of(config)
+        except UsageError as error:
+            pytest.exit(str(error), error.exit_status)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: object) -> Any:
+    if type(obj) is not Suite:  # isinstance would wake lazy proxies in unrelated modules
+        return None
+    from vmap_conformance.sweep.items import SuiteCollector
+
+    return SuiteCollector.from_parent(collector, name=name, suite=obj)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
+    report = yield
+    if report.when == "call" and MESSAGE in item.stash:
+        report.vmap_conformance = item.stash[MESSAGE]
+        del item.stash[MESSAGE]
+    return report
+
+
+class _ControllerHooks:
+    """Workers only observe. Comparing and writing happen here, so they need no shared folder."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        from vmap_conformance.sweep.handshake import introduce
+
+        controller = self._config.stash.get(CONTROLLER, None)
+        node.workerinput["vmap_conformance"] = introduce(controller.done if controller else ())
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed and report.longreprtext.startswith("vmap-conformance "):
+            controller_of(self._config).add_failure(report.longreprtext)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if hasattr(report, "vmap_conformance"):
+            try:
+                controller_of(self._config).settle(report)
+            except UsageError as error:
+                controller_of(self._config).failures.append(error)
+                pytest.exit(str(error), error.exit_status)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if CONTROLLER in self._config.stash:
+            status = self._config.stash[CONTROLLER].finish(exitstatus)
+            session.exitstatus = status
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if CONTROLLER in self._config.stash:
+            terminalreporter.section("vmap-conformance")
+            for line in self._config.stash[CONTROLLER].summary():
+                terminalreporter.write_line(line)
