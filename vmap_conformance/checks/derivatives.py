@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, promote_types
 
 from vmap_conformance.checks import forms, steps
 from vmap_conformance.checks.batched import precision_of
@@ -15,7 +15,7 @@ from vmap_conformance.ops.seeding import generator_from
 
 MAX_WHOLE = 10  # a Jacobian with more rows or columns is checked by projections
 _DIRECTIONS = 2
-_PROJECTIONS = 3
+_PROJECTIONS = 2
 
 
 class Vectors:
@@ -65,19 +65,22 @@ def _problem(
     """The function to differentiate: its steps, its inputs, and which of them vary."""
     sample = case.sample
     layers, inputs, argnums = steps.around_op(case), list(sample.tensors), case.wrt
-    involved = [*(inputs[i] for i in case.wrt), *sample.eager.outputs]
-    widest = max((t.dtype.to_real() for t in involved), key=lambda dtype: dtype.itemsize)
+    # Projections are in float64 where there is one, so that they add no error of their own.
+    widest = torch.float32 if sample.op.device.startswith("mps") else torch.float64
     if case.projected:
         directions = {
-            i: vectors.draw((*inputs[i].shape, _DIRECTIONS), inputs[i].dtype) for i in case.wrt
+            i: vectors.draw((*inputs[i].shape, _DIRECTIONS), promote_types(inputs[i].dtype, widest))
+            for i in case.wrt
         }
         layers.insert(0, Step.shared(forms.along, directions=directions))
         argnums = (len(inputs),)
         inputs.append(torch.zeros(_DIRECTIONS, dtype=widest, device=sample.op.device))
     if case.projected or scalar:
+        if not sample.has_finite_outputs:
+            layers.insert(0, Step.shared(forms.finite_part))
         rows = () if scalar else (_PROJECTIONS,)
-        weights = [vectors.draw((*rows, y.numel()), widest) for y in sample.eager.outputs]
-        layers.insert(0, Step.shared(forms.onto, weights=weights))
+        columns = sum(output.numel() for output in sample.eager.outputs)
+        layers.insert(0, Step.shared(forms.onto, weights=vectors.draw((*rows, columns), widest)))
     return layers, inputs, argnums
 
 

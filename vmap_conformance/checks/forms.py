@@ -79,11 +79,19 @@ def weighted_sum(fn: Fn, count: int) -> Fn:
     return lambda *args: sum((y * w).sum() for y, w in zip(fn(*args[:-count]), args[-count:]))
 
 
-def onto(fn: Fn, weights: Sequence[Any]) -> Fn:
-    """Projects the finite outputs onto a few numbers."""
-    return lambda *args: sum(
-        (y.where(y.isfinite(), 0).flatten() * w).sum(-1) for y, w in zip(fn(*args), weights)
-    )
+def finite_part(fn: Fn) -> Fn:
+    """Keeps an infinite output from drowning the others in a projection."""
+    return lambda *args: [y.where(y.isfinite(), 0) for y in fn(*args)]
+
+
+def onto(fn: Fn, weights: Any) -> Fn:
+    """Projects the outputs onto a few numbers."""
+
+    def run(*args: Any) -> Any:
+        ys = [y.flatten().to(weights.dtype) for y in fn(*args)]
+        return weights @ (torch.cat(ys) if len(ys) > 1 else ys[0])
+
+    return run
 
 
 def along(fn: Fn, directions: dict[int, Any]) -> Fn:
@@ -92,7 +100,8 @@ def along(fn: Fn, directions: dict[int, Any]) -> Fn:
     def run(*args: Any) -> Any:
         *xs, distances = args
         for i, direction in directions.items():
-            xs[i] = xs[i] + (direction * distances).sum(-1).to(xs[i].dtype)
+            move = direction @ distances.to(direction.dtype)
+            xs[i] = torch.stack([xs[i], move.to(xs[i].dtype)]).sum(0)  # `+` is slow in forward mode
         return fn(*xs)
 
     return run

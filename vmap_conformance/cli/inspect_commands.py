@@ -1,1 +1,95 @@
-ALL=[]
+"""`explain`, `coverage` and `audit`."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from vmap_conformance.cli.parameters import options_from, sweep_flags
+from vmap_conformance.errors import UsageError, unknown
+from vmap_conformance.records.atomic import write_atomically
+from vmap_conformance.records.notes import read_notes
+from vmap_conformance.records.options import select
+from vmap_conformance.records.result import Result
+from vmap_conformance.records.store import Store
+from vmap_conformance.reports.terminal import printable
+
+
+@click.command()
+@click.argument("op")
+@click.argument("checks", metavar="[CHECK]", required=False)
+@sweep_flags("dtype", "device", "seed", "timeout", "rules", "api", "import", "db", "expected")
+@click.option(
+    "--out",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    default=".",
+    help="The folder for the repro scripts. Default: the current one.",
+)
+def explain(op: str, out: Path, **flags: Any) -> None:
+    """Why an op has its status: the smallest case, and a repro script for each fault."""
+    options = options_from(flags)
+    notes = read_notes(Store.locate(options.expected, bool(options.db)).shown_folder)
+
+    from vmap_conformance.reports.explain import Explanation, explain_in_session, script_for_death
+    from vmap_conformance.runner.sandbox import Sandbox
+    from vmap_conformance.runner.session import Session
+
+    session = Session(options)
+    if op not in session.catalog:
+        raise unknown("op", op, session.catalog)
+    with Sandbox(session, partial(Session, options)) as sandbox:
+        for check in options.selected_checks():
+            found = sandbox.run(explain_in_session, op, check)
+            if isinstance(found, Result):
+                script = sandbox.run(partial(script_for_death, found), op, check)
+                found = Explanation(found, script=script if isinstance(script, str) else "")
+            click.echo(found)
+            if note := notes.about(found.result.key):
+                click.echo(f"  note    {printable(note)}")
+            if found.script:
+                path = out / f"repro_{re.sub(r'[^A-Za-z0-9_]', '_', op)}_{check}.py"
+                write_atomically(path, found.script)
+                click.echo(f"  repro   {path}")
+
+
+@click.command()
+@sweep_flags("ops", "dtype", "device", "rules", "import", "db")
+@click.option("--format", "form", type=click.Choice(["text", "json"]), default="text")
+def coverage(form: str, **flags: Any) -> None:
+    """Which public functions and aten overloads the sweep reaches."""
+    options = options_from(flags)
+
+    from vmap_conformance.inspection.coverage import measure
+    from vmap_conformance.runner.session import Session
+
+    session = Session(options)
+    found = measure(session, select("op", options.ops, list(session.catalog)))
+    click.echo(found.to_json() if form == "json" else found)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--verify", is_flag=True, help="Also recompute the first lanes of each vmap by loop.")
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as in `python -m`.")
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def audit(script: str, args: Sequence[str], verify: bool, is_module: bool) -> int:
+    """Run a program, and list its fallbacks and the faulty ops that it uses.
+
+    The exit status is the program's own or, if that is 0 and --verify found a disagreement, 1.
+    """
+    if not is_module and not Path(script).is_file():
+        raise UsageError(f"no such script: {script}")
+
+    from vmap_conformance.inspection.audit import audit as auditing
+    from vmap_conformance.inspection.program import run_program
+
+    with auditing(verify=verify) as findings:
+        status = run_program(script, args, is_module)
+    click.echo(findings)
+    return status or int(bool(findings.disagreements))
+
+
+ALL = [explain, coverage, audit]

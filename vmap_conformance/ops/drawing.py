@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from itertools import islice
-from typing import Any
 
 from torch import Tensor
 
 from vmap_conformance.ops import breadcrumb
-from vmap_conformance.ops.op import Example, Function, Op
+from vmap_conformance.ops.op import Example, Op
 from vmap_conformance.ops.sample import LANES, Sample
 from vmap_conformance.ops.seeding import seed_globally
 from vmap_conformance.ops.template import Template, Tensors
@@ -17,7 +16,7 @@ _TOO_COSTLY_TO_REDRAW = 2_000_000
 
 
 def draw_samples(
-    op: Op, fn: Function, draw: Callable[[], Iterable[Example]], label: str, seed: int
+    op: Op, draw: Callable[[], Iterable[Example]], label: str, seed: int
 ) -> tuple[list[Sample], int]:
     """The samples, and the number left out for their size.
 
@@ -49,9 +48,10 @@ def draw_samples(
         Sample(
             op,
             f"{label} {index}",
-            _followed_by(fn, example.well_defined),
+            op.fn,
             template,
             tuple(tuple(tensor.detach() for tensor in lane) for lane in lanes[index]),
+            well_defined=example.well_defined,
             wrt=tuple(i for i, tensor in enumerate(tensors) if tensor.requires_grad),
         )
         for index, (example, template, tensors) in firsts.items()
@@ -70,13 +70,3 @@ def _fits(template: Template, tensors: Tensors, first: Template, first_tensors: 
         for key, value in template.arguments.items()
         if isinstance(value, int | str) and not isinstance(first.arguments[key], Tensor)
     )
-
-
-def _followed_by(fn: Function, then: Function | None) -> Function:
-    if then is None:
-        return fn
-
-    def composed(*args: Any, **kwargs: Any) -> Any:
-        return then(fn(*args, **kwargs))
-
-    return composed

@@ -32,7 +32,8 @@ class Op:
     draw_invalid: Callable[[], Iterable[Example]] = tuple
     variants: Mapping[str, Function] = field(default_factory=dict)  # aliases and methods
     inplace: Function | None = None
-    differentiable_fn: Function | None = None  # `fn`, on the domain where it has a derivative
+    # Called as (fn, *args, **kwargs), to keep `fn` on the domain where it has a derivative.
+    gradcheck_wrapper: Function | None = None
     dim_arguments: frozenset[int] | None = None  # positions that name a dim; None if unknown
     backward_noise: float = 0.0  # how far two runs of backward may differ
     rtol: float | None = None

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -45,7 +44,7 @@ def from_opinfo(info: Any, device: str, dtype_name: str) -> Op:
         draw_invalid=draw_invalid,
         variants={name: fn for name, fn in variants.items() if callable(fn)},
         inplace=info.inplace_variant,
-        differentiable_fn=partial(info.gradcheck_wrapper, info.op),
+        gradcheck_wrapper=info.gradcheck_wrapper,
         dim_arguments=dim_positions(info.op, filter(None, aten_names)),
         backward_noise=0.0 if device == "cpu" else info.gradcheck_nondet_tol,
     )

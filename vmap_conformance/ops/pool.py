@@ -27,7 +27,7 @@ class Pool:
 
     @cached_property
     def _drawn(self) -> tuple[list[Sample], int]:
-        return draw_samples(self.op, self.op.fn, partial(self.op.draw, False), "sample", self.seed)
+        return draw_samples(self.op, partial(self.op.draw, False), "sample", self.seed)
 
     @property
     def left_out(self) -> int:
@@ -59,7 +59,7 @@ class Pool:
     @cached_property
     def invalid(self) -> list[Sample]:
         """Calls that the eager op rejects: those its author lists, and derived ones."""
-        listed, _ = draw_samples(self.op, self.op.fn, self.op.draw_invalid, "error", self.seed)
+        listed, _ = draw_samples(self.op, self.op.draw_invalid, "error", self.seed)
         listed = [replace(sample, derivation="listed") for sample in listed if sample.tensors]
         made = self.derive(self.own, derived.INVALID, wanted=lambda s: bool(s.eager.error))
         return [*(sample for sample in listed if sample.eager.error), *made]
@@ -68,11 +68,11 @@ class Pool:
     def differentiable(self) -> tuple[list[Sample], list[Sample]]:
         """Samples for derivatives: the op's own, the most varied first, and derived ones."""
         self.own  # noqa: B018  (raises if nothing applies)
-        fn = self.op.differentiable_fn or self.op.fn
-        drawn, _ = draw_samples(self.op, fn, partial(self.op.draw, True), "sample", self.seed)
+        drawn, _ = draw_samples(self.op, partial(self.op.draw, True), "sample", self.seed)
+        drawn = [replace(s, wrapper=self.op.gradcheck_wrapper) for s in drawn if s.tensors]
         sources = [
             self._distinct(sample)
-            for sample in self.some([sample for sample in drawn if sample.tensors], 40)
+            for sample in self.some(drawn, 40)
             if not sample.eager.error
         ]
         own = [sample for sample in map(for_derivatives, sources) if sample]
@@ -100,11 +100,18 @@ class Pool:
                 continue
             remaining = per_kind * (3 if self.thorough else 1)
             for source in candidates:
-                made = [sample for sample in derivation(source) if wanted(sample)]
+                made = [s for s in derivation(source) if self._is_apt(s, source) and wanted(s)]
                 yield from made
                 remaining -= bool(made)
                 if not remaining:
                     break
+
+    def _is_apt(self, made: Sample, source: Sample) -> bool:
+        """A user's op gets no new 0-d operands: they would show torch's faults, not the op's."""
+        if Trait.USERS_OWN not in self.op.traits:
+            return True
+        ranks = [[tensor.dim() for tensor in sample.tensors] for sample in (made, source)]
+        return len(ranks[0]) == len(ranks[1]) and ranks[0].count(0) <= ranks[1].count(0)
 
     def _accepted(self, sources: Sequence[Sample], per_kind: int = 2) -> Iterator[Sample]:
         def is_accepted(sample: Sample) -> bool:

@@ -28,13 +28,16 @@ class Eager(NamedTuple):
     needs_tidying: bool = False  # it returned sparse tensors, or other values beside tensors
 
 
-@dataclass(frozen=True, eq=False)
+# vmap takes the repr of its function on every call, and printing every lane is slow.
+@dataclass(frozen=True, eq=False, repr=False)
 class Sample:
     op: Op
     label: str
     fn: Function
     template: Template
     lanes: tuple[Tensors, ...]
+    wrapper: Function | None = None  # as `Op.gradcheck_wrapper`
+    well_defined: Function | None = None  # as in `Example`
     wrt: tuple[int, ...] = ()  # the tensors to differentiate by
     derivation: str = ""  # how it was made from one of the op's own samples
     kept_outputs: tuple[int, ...] | None = None  # if set, return just these, as real tensors
@@ -56,6 +59,10 @@ class Sample:
             any(not identical(first, other) for other in others)
             for first, *others in zip(*self.lanes)
         )
+
+    @cached_property
+    def has_finite_outputs(self) -> bool:
+        return all(output.isfinite().all() for output in self.eager.outputs)
 
     @cached_property
     def eager(self) -> Eager:
@@ -88,7 +95,9 @@ class Sample:
 
     def call_plainly(self, *tensors: Tensor) -> Any:
         args, kwargs = self.template.fill(tensors)
-        output = self.fn(*args, **kwargs)
+        output = self.wrapper(self.fn, *args, **kwargs) if self.wrapper else self.fn(*args, **kwargs)
+        if self.well_defined:
+            output = self.well_defined(output)
         if self.kept_outputs is None:
             return output
         leaves = tree_leaves(output)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from typing import Any
 
 import torch
 
@@ -67,11 +68,11 @@ class Evaluator:
 
     @contextmanager
     def trying(
-        self, check: str, pool: Pool | None = None
+        self, check: str, pool: Pool | None = None, api: Any = None
     ) -> Iterator[Callable[[Case], tuple[Trial, Outcome]]]:
         """Yields a function that runs one case of the check."""
         pool = pool or self.pools[0]
-        setting = Setting(self.api, pool.seed)
+        setting = Setting(api or self.api, pool.seed)
 
         def try_case(case: Case) -> tuple[Trial, Outcome]:
             trial = CHECKS[check].build(case, setting)

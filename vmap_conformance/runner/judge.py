@@ -40,7 +40,6 @@ class Outcome:
     detail: str = ""
     compared: bool = False
     trivial: bool = False  # all that was compared is empty or constant
-    by_finite_differences: bool = False  # they, not the plain reference, show the fault
     got: Any = None
     want: Any = None
 
@@ -113,7 +112,7 @@ def _judge_value(trial: Trial, got: Any, references: References) -> Outcome:
     want = references.plain.value
     if not tree_leaves(want):
         return NO_VERDICT
-    tolerance = _tolerance(trial)
+    tolerance = tolerance_of(trial)
     is_unspecified = (
         trial.promise is Promise.DISTRIBUTION or Trait.UNINITIALISED in trial.case.sample.op.traits
     )
@@ -152,7 +151,7 @@ def _judge_derivative(
         # The two modes spread NaN differently.
         wanted = entries(want)
         values = values.where(values.isfinite() & wanted.isfinite(), wanted)
-    return NO_VERDICT if _is_noise(values, references, _tolerance(trial)) else _wrong(found, got, want)
+    return NO_VERDICT if _is_noise(values, references, tolerance_of(trial)) else _wrong(found, got, want)
 
 
 def _judge_by_numbers(trial: Trial, got: Any, references: References) -> Outcome | None:
@@ -166,13 +165,11 @@ def _judge_by_numbers(trial: Trial, got: Any, references: References) -> Outcome
         return None
     found = difference(values, numeric, Tolerance(0, references.numeric_doubt))
     detail = f"{found and found.text} by finite differences; plain autograd does no better"
-    return _outcome(
-        Status.WRONG, "derivative", detail, got=values, want=numeric, by_finite_differences=True
-    )
+    return _outcome(Status.WRONG, "derivative", detail, got=values, want=numeric)
 
 
 def _is_near(trial: Trial, values: Tensor, numeric: Tensor) -> bool:
-    limit = max(_NUMERIC_TOLERANCES[trial.order], 50 * max(_tolerance(trial)))
+    limit = max(_NUMERIC_TOLERANCES[trial.order], 50 * max(tolerance_of(trial)))
     return bool(((values - numeric).abs() <= limit * (1 + largest(numeric))).all())
 
 
@@ -186,8 +183,7 @@ def _contradicts(trial: Trial, values: Tensor, references: References) -> bool:
     # A NaN is wrong where the op is finite and smooth. Elsewhere it may have spread from an entry
     # that has no derivative.
     is_smooth = references.numeric_doubt < _SMOOTH * max(largest(numeric), 1e-3)
-    is_finite = all(output.isfinite().all() for output in trial.case.sample.eager.outputs)
-    return is_smooth and is_finite and not values.isfinite().all()
+    return is_smooth and trial.case.sample.has_finite_outputs and not values.isfinite().all()
 
 
 def _is_noise(values: Tensor, references: References, tolerance: Tolerance) -> bool:
@@ -217,7 +213,7 @@ def _wrong(found: Difference, got: Any, want: Any, remark: str = "") -> Outcome:
     return _outcome(Status.WRONG, found.kind, found.text + remark, got=got, want=want)
 
 
-def _tolerance(trial: Trial) -> Tolerance:
+def tolerance_of(trial: Trial) -> Tolerance:
     op = trial.case.sample.op
     default = tolerance_for(trial.precision)
     atol = default.atol if op.atol is None else op.atol

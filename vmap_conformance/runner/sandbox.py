@@ -6,12 +6,13 @@ import multiprocessing
 import os
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -24,6 +25,13 @@ from vmap_conformance.runner.session import Session
 START_METHOD_VARIABLE = "VMAP_CONFORMANCE_START_METHOD"
 _MAX_CRASHING_PROBES = 50
 _START_TIMEOUT = 600
+
+T = TypeVar("T")
+
+
+class _Death(NamedTuple):
+    status: Status
+    reason: str
 
 
 class Sandbox:
@@ -41,7 +49,17 @@ class Sandbox:
         self._avoided: set[str] = set()
         self._is_warm = False
 
+    def __enter__(self) -> "Sandbox":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
     def result(self, op: str, check: str) -> Result:
+        return self.run(Session.result, op, check)
+
+    def run(self, task: Callable[[Session, str, str], T], op: str, check: str) -> T | Result:
+        """What the task returns, or the result that its crash or hang amounts to."""
         if op != self._op:
             self._op, self._avoided = op, set()
             if self._forks:
@@ -50,8 +68,8 @@ class Sandbox:
             self._is_warm = True
             _warm_up_derivatives()
         while True:
-            reply = self._ask(op, check)
-            if isinstance(reply, Result):
+            reply = self._ask(task, op, check)
+            if not isinstance(reply, _Death):
                 return reply
             status, reason = reply
             case = self._crumb.value.decode(errors="replace")
@@ -61,27 +79,27 @@ class Sandbox:
                 return self._session.bare_result(op, check, status, reason, case=case, detail=detail)
             self._avoided.add(case)
 
-    def _ask(self, op: str, check: str) -> Result | tuple[Status, str]:
+    def _ask(self, task: Callable[[Session, str, str], T], op: str, check: str) -> T | _Death:
         if self._child is None:
             self._start()
         self._crumb.value = b"preparing the samples"
         try:
-            self._pipe.send((op, check, self._avoided))
+            self._pipe.send((task, op, check, self._avoided))
             if not self._pipe.poll(self._session.options.timeout):
                 self.close()
-                return Status.TIMEOUT, ""
+                return _Death(Status.TIMEOUT, "")
             reply = self._pipe.recv()
         except (EOFError, ConnectionError):
             self._child.join(5)
             reason = _cause_of_death(self._child.exitcode)
             self.close()
-            return Status.CRASH, reason
+            return _Death(Status.CRASH, reason)
         except KeyboardInterrupt:
             self.close()
             raise
         if isinstance(reply, Exception):
             raise reply
-        if reply.status is Status.CRASH or (reply.status.is_fault and _is_device_broken(reply)):
+        if isinstance(reply, Result) and _leaves_damage(reply):
             self.close()
         return reply
 
@@ -125,9 +143,9 @@ def _warm_up_derivatives() -> None:
         torch.func.jvp(lambda x: x, (torch.zeros(1),), (torch.zeros(1),))
 
 
-def _is_device_broken(result: Result) -> bool:
-    """After an assert in a kernel, every later call on that device fails too."""
-    return "device-side assert" in result.detail or "CUDA error" in result.detail
+def _leaves_damage(result: Result) -> bool:
+    """Exhausted memory, or an assert in a kernel, after which all calls on that device fail."""
+    return result.status is Status.CRASH or "CUDA error" in result.detail
 
 
 def _cause_of_death(exit_code: int | None) -> str:
@@ -148,9 +166,11 @@ def _serve(source: Session | Callable[[], Session], pipe: Connection, crumb: Any
     pipe.send("ready")
     with suppress(EOFError):
         while True:
-            op, check, avoided = pipe.recv()
+            task, op, check, avoided = pipe.recv()
             breadcrumb.keep_in(crumb, avoided)
             try:
-                pipe.send(session.result(op, check))
+                pipe.send(task(session, op, check))
             except (UsageError, HarnessError) as error:
                 pipe.send(error)
+            except Exception:
+                pipe.send(HarnessError(f"in {op} under {check}:\n{traceback.format_exc()}"))

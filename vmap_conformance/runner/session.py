@@ -1,6 +1,5 @@
 """Readies this process to evaluate ops as the options ask."""
 
-import traceback
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +8,6 @@ from typing import Any
 
 import torch
 
-from vmap_conformance.errors import HarnessError, UsageError
 from vmap_conformance.ops import catalog
 from vmap_conformance.ops.op import NotApplicable
 from vmap_conformance.records.options import Options
@@ -53,10 +51,6 @@ class Session:
             return self.evaluator(op).result(check)
         except NotApplicable as reason:
             return self.bare_result(op, check, Status.UNTESTED, str(reason))
-        except (UsageError, HarnessError):
-            raise
-        except Exception:
-            raise HarnessError(f"in {op} under {check}:\n{traceback.format_exc()}") from None
 
     def bare_result(self, op: str, check: str, status: Status, reason: str, **more: Any) -> Result:
         return replace(Result(op, check, self.options.dtype, status, reason), **more)

@@ -1,0 +1,76 @@
+"""What `check` returns."""
+
+import html
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from vmap_conformance.records.result import Status
+from vmap_conformance.reports.terminal import printable
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    check: str
+    status: Status
+    reason: str  # stable codes, as in expect files
+    cases: int  # comparisons made
+    detail: str  # one line on what happened
+    explanation: str  # the smallest failing case, got and wanted, and what makes it pass
+    repro: str  # a script that shows the fault; empty if there is none
+    is_torch_limitation: bool  # PyTorch's to mend, so it fails nothing
+    fails: bool
+
+    @property
+    def remark(self) -> str:
+        if not self.is_torch_limitation:
+            return self.reason
+        is_said = self.detail.startswith("a limitation")
+        return self.detail if is_said else f"a limitation of PyTorch: {self.detail}"
+
+
+class Report(Mapping[str, CheckResult]):
+    """The results by check name."""
+
+    def __init__(self, name: str, results: list[CheckResult]) -> None:
+        self.name = name
+        self._results = {result.check: result for result in results}
+
+    def __getitem__(self, check: str) -> CheckResult:
+        return self._results[check]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._results)
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    @property
+    def failures(self) -> list[CheckResult]:
+        return [result for result in self.values() if result.fails]
+
+    @property
+    def ok(self) -> bool:
+        """Nothing failed, and not everything was untested."""
+        return not self.failures and any(r.status is not Status.UNTESTED for r in self.values())
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        rows = [(r.check, str(r.status), str(r.cases), r.remark) for r in self.values()]
+        return [("check", "status", "cases", "reason"), *rows]
+
+    def _title(self) -> str:
+        return f"{self.name}: {'ok' if self.ok else 'NOT ok'}"
+
+    def __repr__(self) -> str:
+        table = ["{:<14} {:<12} {:>5}  {}".format(*row).rstrip() for row in self._rows()]
+        failures = [f"\n{result.explanation}" for result in self.failures]
+        return printable("\n".join([self._title(), *table, *failures]))
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, cells: tuple[str, ...]) -> str:
+            start = f'<{tag} style="text-align:left">'
+            return f"<tr>{''.join(f'{start}{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        head, *rows = self._rows()
+        table = row("th", head) + "".join(row("td", cells) for cells in rows)
+        failures = "".join(f"<pre>{html.escape(r.explanation)}</pre>" for r in self.failures)
+        return f"<table><caption>{html.escape(self._title())}</caption>{table}</table>{failures}"

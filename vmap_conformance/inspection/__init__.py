@@ -1,0 +1,1 @@
+"""Looking at a running program, and at the installed torch."""

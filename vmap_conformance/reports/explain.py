@@ -1,0 +1,144 @@
+"""Why a result has its status: the smallest case, what came, what was wanted, and a script."""
+
+import inspect
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from vmap_conformance.checks.case import Case, Setting, Trial
+from vmap_conformance.checks.registry import CHECKS
+from vmap_conformance.internals.fallbacks import watching_fallbacks
+from vmap_conformance.internals.opinfo_db import without_reseeding
+from vmap_conformance.internals.pytree import tree_map
+from vmap_conformance.ops.op import NotApplicable
+from vmap_conformance.ops.sample import Sample
+from vmap_conformance.records.result import Result, Status
+from vmap_conformance.reports import repro
+from vmap_conformance.reports.source import Source, function_source
+from vmap_conformance.reports.terminal import plural, printable
+from vmap_conformance.runner import without_vmap
+from vmap_conformance.runner.evaluate import Evaluator
+from vmap_conformance.runner.judge import Outcome
+from vmap_conformance.runner.session import Session
+from vmap_conformance.runner.shrink import passing_neighbours, shrink
+
+_MAX_VALUE_LINES = 12
+
+
+@dataclass(frozen=True)
+class Explanation:
+    result: Result
+    facts: tuple[tuple[str, str], ...] = ()  # label and text
+    script: str = ""
+
+    def __str__(self) -> str:
+        result = self.result
+        facts = self.facts or (("case", result.case), ("result", result.detail))
+        lines = [f"{result.op} under {result.check}: {result.verdict}{_extent(result)}"]
+        for label, text in facts:
+            if text:
+                lines.append(f"  {label:<8}{textwrap.indent(text, ' ' * 10).lstrip()}")
+        return printable("\n".join(lines))
+
+
+def _extent(result: Result) -> str:
+    counts = {
+        "of empty or constant data": result.trivial,
+        "with equal lanes": result.same_lanes,
+        "samples too large to run": result.left_out,
+    }
+    parts = [plural(result.cases, "comparison"), *(f"{n} {k}" for k, n in counts.items() if n)]
+    return f" ({', '.join(parts)})" if result.cases else ""
+
+
+def explain(evaluator: Evaluator, check: str, setup: Sequence[str] = ()) -> Explanation:
+    result, worst = evaluator.examine(check)
+    if not result.status.is_fault:
+        return Explanation(result)
+    # Wrong values matter more than the wrong dtype beside them.
+    case, _ = min(worst, key=lambda pair: ("dtype" in pair[1].codes, _bulk(pair[0])))
+    with evaluator.trying(check) as try_case:
+        trial, outcome = shrink(case, try_case)
+        passing = passing_neighbours(trial.case, try_case)
+        script = repro.script(f"{result.op} under {check}", trial, outcome, setup)
+        rules = rules_of(case.sample)
+    shown = replace(trial.case, sample=replace(trial.case.sample, label=_origin(case, trial.case)))
+    facts = [
+        ("case", str(shown)),
+        ("result", outcome.detail),
+        ("got", _values(outcome.got)),
+        ("wanted", _values(outcome.want)),
+        *(("passes", f"with {change}") for change in passing),
+        *(("rule", f"{name} at {_location(rule)}") for name, rule in _relevant(rules, trial).items()),
+    ]
+    if trial.order:
+        with evaluator.trying(check, api=without_vmap) as try_case:
+            also = try_case(trial.case)[1].status.is_fault
+        facts.append(("cause", "it also fails without vmap" if also else "it passes without vmap"))
+    elif result.status is not Status.ACCEPTS:
+        facts.append(("cause", "it passes without vmap"))
+    return Explanation(result, tuple(facts), script)
+
+
+def explain_in_session(session: Session, op: str, check: str) -> Explanation:
+    try:
+        return explain(session.evaluator(op), check, _setup_lines(session))
+    except NotApplicable:
+        return Explanation(session.result(op, check))
+
+
+def script_for_death(death: Result, session: Session, op: str, check: str) -> str:
+    """The script for the case in which a process died, written without running that case."""
+    evaluator = session.evaluator(op)
+    with watching_fallbacks(), without_reseeding():
+        for pool in evaluator.pools:
+            for case in CHECKS[check].cases(pool):
+                if str(case) == death.case:
+                    trial = CHECKS[check].build(case, Setting(evaluator.api, pool.seed))
+                    outcome = Outcome(death.status, detail=str(death.verdict))
+                    return repro.script(f"{op} under {check}", trial, outcome, _setup_lines(session))
+    return ""
+
+
+def _setup_lines(session: Session) -> list[str]:
+    options = session.options
+    lines = ["import batch_rules; batch_rules.install()"] * options.rules
+    if options.imports:
+        lines.append("torch.vmap(lambda x: x)(torch.zeros(1))  # must precede any rule")
+    return lines + [f"import {module.removesuffix('.py')}" for module in options.imports]
+
+
+def rules_of(sample: Sample) -> dict[str, Callable[..., Any]]:
+    """The hand-written vmap, backward and jvp rules that a call goes through."""
+    source = Source()
+    function_source(sample, source)
+    return source.rules
+
+
+def _relevant(rules: dict[str, Any], trial: Trial) -> dict[str, Any]:
+    wanted = {"vmap": True, "backward": trial.order > 0, "jvp": trial.uses_forward_mode}
+    return {name: rule for name, rule in rules.items() if wanted[name]}
+
+
+def _location(rule: Callable[..., Any]) -> str:
+    code = getattr(inspect.unwrap(rule), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(rule)
+
+
+def _bulk(case: Case) -> tuple[bool, int]:
+    return not all(tensor.numel() for tensor in case.sample.tensors), case.sample.size
+
+
+def _origin(found: Case, shrunk: Case) -> str:
+    return found.sample.label + (", shrunk" if shrunk.sample is not found.sample else "")
+
+
+def _values(tree: Any) -> str:
+    if tree is None:
+        return ""
+    lines = str(tree_map(lambda x: x.detach() if torch.is_tensor(x) else x, tree)).splitlines()
+    lines = [line for line in lines if line.strip()]
+    return "\n".join(lines[:_MAX_VALUE_LINES] + ["..."] * (len(lines) > _MAX_VALUE_LINES))

@@ -1,0 +1,106 @@
+"""A script that shows one case's fault with nothing but torch. It exits 0 once that is fixed."""
+
+import ast
+import inspect
+import re
+import textwrap
+from collections.abc import Sequence
+
+import torch
+
+from vmap_conformance.checks import forms
+from vmap_conformance.checks.case import Form, Promise, Trial
+from vmap_conformance.checks.randomness import MAX_GAP
+from vmap_conformance.compare import Tolerance
+from vmap_conformance.records.result import Status
+from vmap_conformance.reports.source import Source, function_source
+from vmap_conformance.reports.terminal import printable
+from vmap_conformance.runner.judge import Outcome, tolerance_of
+from vmap_conformance.runner.references import STEP_SIZES, References, in_double
+
+_HELPERS = {
+    name: value
+    for name, value in vars(forms).items()
+    if inspect.isfunction(value) and value.__module__ == forms.__name__
+}
+
+
+class _ScriptSource(Source):
+    def name_of(self, function: object) -> str | None:
+        name = getattr(function, "__name__", "")
+        if _HELPERS.get(name) is function:
+            return name
+        if getattr(function, "__module__", "") == "torch._functorch.deprecated":
+            self.imports.add("import functorch")
+            return f"functorch.{name}"
+        return super().name_of(function)
+
+
+def script(title: str, trial: Trial, outcome: Outcome, setup: Sequence[str] = ()) -> str:
+    """`setup` holds the lines that install the rules which were on."""
+    source = _ScriptSource()
+    function = function_source(trial.case.sample, source)
+    inputs = "".join(f"\n    {source.tensor(tensor)}," for tensor in trial.inputs)
+    body = "\n".join([f"inputs = [{inputs}\n]", *_test(trial, outcome, source)])
+    definitions = [*source.definitions, function, *_helpers_used_by(body)]
+    pytree = [name for name in ("tree_leaves", "tree_map") if name in "".join([*definitions, body])]
+    imports = ["import torch", *sorted(source.imports), *setup]
+    imports += [f"from torch.utils._pytree import {', '.join(pytree)}"] * bool(pytree)
+    about = f"{title} (torch {torch.__version__}): {printable(outcome.detail)}"
+    comment = textwrap.fill(about, 100, initial_indent="# ", subsequent_indent="# ")
+    sections = ["\n".join([comment, *imports]), *definitions, "\n".join([*source.constants, body])]
+    return "\n\n\n".join(sections) + "\n"
+
+
+def _test(trial: Trial, outcome: Outcome, source: Source) -> list[str]:
+    def composed(layers: Sequence[Form]) -> str:
+        text = "f"
+        for form in reversed(layers):
+            text = source.call(source.literal(form.func), (), form.keywords, first=text)
+        return text
+
+    got = f"got = {composed(trial.real_forms())}(*inputs)"
+    want = f"want = {composed(trial.reference_forms())}(*inputs)"
+    if outcome.status is Status.ACCEPTS:
+        lines = []
+        if trial.promise is not Promise.REFUSES:
+            lines = ["try:", f"    {want}", "except Exception as error:"]
+            lines += ["    print('the loop raises:', error)", "else:", "    raise SystemExit"]
+        lines += ["try:", f"    {got}", "except Exception:", "    raise SystemExit from None"]
+        return [*lines, "raise AssertionError(f'vmap should raise, but returned {got}')"]
+    if outcome.status is not Status.WRONG:
+        return [got] if outcome.status is Status.UNSUPPORTED else [want, got]
+    if "distribution" in outcome.codes:
+        gaps = "map(distribution_gap, tree_leaves(got), tree_leaves(want))"
+        return [want, got, f"assert max({gaps}) <= {MAX_GAP}, 'not the distribution of the loop'"]
+    tolerance, options = tolerance_of(trial), "equal_nan=True"
+    if "derivative" in outcome.codes:
+        wide = all(tensor is in_double(tensor) for tensor in trial.inputs)
+        arguments = "inputs" if wide else "[x.double() if x.is_floating_point() else x for x in inputs]"
+        want = f"want = {composed(trial.numeric_forms(STEP_SIZES[trial.order]))}(*{arguments})"
+        tolerance, options = Tolerance(0, 10 * References(trial).numeric_doubt), "check_dtype=False"
+    limits = f"rtol={tolerance.rtol:.1g}, atol={tolerance.atol:.1g}"
+    if "structure" in outcome.codes:
+        return [want, got, "assert tree_map(lambda _: 0, got) == tree_map(lambda _: 0, want)"]
+    return [want, got, f"torch.testing.assert_close(got, want, {limits}, {options})"]
+
+
+def _helpers_used_by(code: str) -> list[str]:
+    found: dict[str, str] = {}
+    pending = [code]
+    while pending:
+        for name in re.findall(r"\w+", pending.pop()):
+            if name in _HELPERS and name not in found:
+                found[name] = _without_annotations(inspect.getsource(_HELPERS[name]))
+                pending.append(re.sub(r'""".*?"""', "", found[name], flags=re.DOTALL))
+    return list(found.values())
+
+
+def _without_annotations(definition: str) -> str:
+    tree = ast.parse(definition)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.FunctionDef):
+            node.returns = None
+    return ast.unparse(tree)
