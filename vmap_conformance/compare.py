@@ -8,7 +8,6 @@ from torch import Tensor
 
 from vmap_conformance.internals.pytree import tree_flatten, tree_leaves
 from vmap_conformance.ops.op import dtype_name
-from vmap_conformance.ops.sample import is_inexact
 
 # By the size of the real dtype in bytes. Two orders of adding up differ by less; where an op
 # amplifies rounding beyond this, the judge measures by how much instead of loosening it.
@@ -21,7 +20,7 @@ class Tolerance(NamedTuple):
 
 
 class Difference(NamedTuple):
-    kind: str  # structure, shape, dtype or values
+    kind: str  # structure, shape, dtype, values, or nan where that is all that differs
     text: str
 
 
@@ -65,8 +64,9 @@ def _tensor_difference(got: Tensor, want: Tensor, tolerance: Tolerance | None) -
         return None
     errors = (got.double() - want.double()).abs().nan_to_num(torch.inf).where(wrong, -1)
     worst = tuple((errors == errors.max()).nonzero()[0].tolist())
+    is_nan = bool((got.isnan() & want.isfinite())[wrong].all())
     return Difference(
-        "values",
+        "nan" if is_nan else "values",
         f"{int(wrong.sum())} of {wrong.numel()} values differ; at {list(worst)} "
         f"got {got[worst].item():.12g}, wanted {want[worst].item():.12g}",
     )
@@ -77,7 +77,7 @@ def widened(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().cpu()
     if tensor.is_complex():
         return torch.view_as_real(tensor.to(torch.complex128).resolve_conj())
-    return tensor.double() if is_inexact(tensor) else tensor
+    return tensor.double() if tensor.is_floating_point() else tensor
 
 
 def mismatches(got: Tensor, want: Tensor, tolerance: Tolerance) -> Tensor:

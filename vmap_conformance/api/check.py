@@ -14,11 +14,12 @@ from vmap_conformance.api.report import CheckResult, Report
 from vmap_conformance.errors import UsageError, unknown
 from vmap_conformance.internals.fallbacks import watching_fallbacks
 from vmap_conformance.ops.op import Example, Op
-from vmap_conformance.ops.seeding import seed_globally
+from vmap_conformance.ops.seeding import preserved_rng, seed_globally
 from vmap_conformance.ops.user import as_arguments, from_callable
 from vmap_conformance.records.options import select
 from vmap_conformance.records.result import CHECK_NAMES, Status
 from vmap_conformance.reports.explain import explain, rules_of
+from vmap_conformance.runner import limitations
 from vmap_conformance.runner.evaluate import Evaluator
 
 # These make up inputs unlike the example: no lanes, invalid shapes, other dtypes. Many of torch's
@@ -59,7 +60,7 @@ def check(
         raise UsageError(f"tolerances cannot be negative: rtol={rtol}, atol={atol}")
     patterns = checks if checks is None or isinstance(checks, str) else ",".join(checks)
     names = select("check", patterns, CHECK_NAMES)
-    with _leaving_rng_as_it_was(), torch.inference_mode(False):
+    with preserved_rng(), torch.inference_mode(False):
         seed_globally("cpu", seed)
         op = replace(_op(fn, args, dict(kwargs or {}), unbatched), rtol=rtol, atol=atol)
         evaluator = Evaluator(op, seed)
@@ -122,7 +123,7 @@ def _argument_key(fn: Any, key: int | str, count: int, kwargs: dict[str, Any]) -
 def _result(evaluator: Evaluator, name: str, was_named: bool, allow_fallback: bool) -> CheckResult:
     explanation = explain(evaluator, name)
     result = explanation.result
-    is_limitation = "custom-op" in result.reason
+    is_limitation = not limitations.CODES.isdisjoint(result.reason.split())
     if result.status.is_fault and name in _BEYOND_THE_EXAMPLE and not was_named:
         is_limitation = "vmap" not in rules_of(evaluator.pools[0].own[0])
     is_slow = result.status is Status.FALLBACK and not allow_fallback
@@ -145,15 +146,3 @@ def _require_comparisons(report: Report) -> None:
     if not report.failures and not any(r.cases for r in telling or report.values()):
         reasons = sorted({result.reason for result in report.values()} - {"", "trivial"})
         raise UsageError(f"nothing could be compared for {report.name}: {', '.join(reasons)}")
-
-
-@contextmanager
-def _leaving_rng_as_it_was() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), numpy.random.get_state()
-    devices = range(torch.accelerator.device_count()) if torch.accelerator.is_available() else []
-    try:
-        with torch.random.fork_rng(devices):
-            yield
-    finally:
-        random.setstate(python_state)
-        numpy.random.set_state(numpy_state)

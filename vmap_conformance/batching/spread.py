@@ -71,15 +71,15 @@ out_dim_second, out_dim_last = _out_dim_at_most(1), _out_dim_at_most(64)
 
 
 def gapped(sample: Sample, layout: Layout) -> Layout | None:
-    return None if _addresses_storage(sample) else replace(layout, memory="gapped")
+    return None if _depends_on_storage(sample) else replace(layout, memory="gapped")
 
 
 def reversed_in_memory(sample: Sample, layout: Layout) -> Layout | None:
-    return None if _addresses_storage(sample) else replace(layout, memory="reversed")
+    return None if _depends_on_storage(sample) else replace(layout, memory="reversed")
 
 
-def chunked(sample: Sample, layout: Layout) -> Layout:
-    return replace(layout, chunk_size=2)
+def chunked(sample: Sample, layout: Layout) -> Layout | None:
+    return None if _depends_on_storage(sample) else replace(layout, chunk_size=2)
 
 
 PLACEMENTS: tuple[Placement, ...] = (first, middle, last, rising, falling)
@@ -87,12 +87,13 @@ SIZES: tuple[Twist, ...] = (plain, one_lane, _as_many_lanes_as(0), _as_many_lane
 TWISTS = (*SIZES, out_dim_last, out_dim_second, gapped, reversed_in_memory, chunked)
 
 
-def _addresses_storage(sample: Sample) -> bool:
-    return Trait.ADDRESSES_STORAGE in sample.op.traits
+def _depends_on_storage(sample: Sample) -> bool:
+    """Filling a tensor with random numbers follows the order of its memory."""
+    return Trait.ADDRESSES_STORAGE in sample.op.traits or (sample.in_place and sample.eager.draws)
 
 
 def place(sample: Sample, subset: Subset, placement: Placement = first, size: int = 3) -> Layout:
-    if _addresses_storage(sample):
+    if _depends_on_storage(sample):
         placement = first
     dims = {i: placement(nth, sample.tensors[i].dim()) for nth, i in enumerate(subset)}
     return Layout(tuple(dims.get(i) for i in range(len(sample.tensors))), size)
@@ -141,18 +142,20 @@ def spread(
             twisted = twist(sample, layout)
             yield sample, twisted or layout
             if twisted and richness(sample)[:3] == best:
-                met |= {(subset, placement), (subset, twist)}
+                in_front = not any(layout.in_dims)
+                met |= {(subset, placement), (subset, (twist, in_front))}
+    everywhere = per_sample is None
     for index, subset in enumerate(subsets(richest[0])):
         alike = [s for s in richest[:20] if subset in subsets(s)]
         # With one tensor batched, the twists add little to what they show with all batched.
         wanted = twists if index == 0 else [t for t in twists if t is one_lane]
         placements = PLACEMENTS if len(subset) > 1 else PLACEMENTS[:3]
-        for placement in placements if index == 0 or per_sample is None else [first]:
+        for placement in placements if index == 0 or everywhere else [first]:
             if (subset, placement) not in met:
                 yield alike[0], place(alike[0], subset, placement)
-        for twist in wanted:
-            if (subset, twist) not in met:
-                layouts = ((s, twist(s, place(s, subset))) for s in alike)
+        for twist, placement in product(wanted, [first, last] if index == 0 and everywhere else [first]):
+            if (subset, (twist, placement is first)) not in met:
+                layouts = ((s, twist(s, place(s, subset, placement))) for s in alike)
                 yield from [(s, layout) for s, layout in layouts if layout][:1]
 
 

@@ -16,7 +16,6 @@ from vmap_conformance.compare import coarsest
 from vmap_conformance.ops import derived
 from vmap_conformance.ops.pool import Pool
 from vmap_conformance.ops.quirks import Trait
-from vmap_conformance.ops.sample import Sample
 
 
 def precision_of(case: Case) -> torch.dtype:
@@ -69,9 +68,9 @@ def empty_cases(pool: Pool) -> Iterator[Case]:
 
 
 def build_empty(case: Case, setting: Setting) -> Trial:
-    """The reference runs one lane and drops it, which leaves the shape and dtype."""
+    """The reference runs two lanes and drops them, which leaves the shape and dtype."""
     (layout,) = case.layouts
-    trial = build(replace(case, layouts=(replace(layout, size=1),)), setting)
+    trial = build(replace(case, layouts=(replace(layout, size=2),)), setting)
     emptied = Step(partial(forms.on_no_lanes, in_dims=layout.in_dims), partial(forms.without_lanes))
     return replace(trial, case=case, steps=[emptied, *trial.steps])
 
@@ -82,7 +81,8 @@ def inplace_cases(pool: Pool) -> Iterator[Case]:
     if not pool.op.inplace:
         sources = [sample for sample in sources if sample.eager.mutated]
     samples = [s.derive("variant", "in place", fn=fn, in_place=True) for s in pool.some(sources, 24)]
-    samples = [sample for sample in samples if sample.eager.mutated]
+    # A lane that grew would run into the next, in the loop as well.
+    samples = [s for s in samples if s.eager.mutated and not s.eager.grows]
     # The op is given a copy of the batch, and a copy has no gaps.
     twists = [twist for twist in kinds.TWISTS if twist is not kinds.gapped]
     for sample, layout in spread(samples, twists, thorough=pool.thorough):
@@ -120,10 +120,7 @@ def error_cases(pool: Pool) -> Iterator[Case]:
 
 
 def dtype_cases(pool: Pool) -> Iterator[Case]:
-    def anything(sample: Sample) -> bool:
-        return True
-
-    mixed = pool.derive(pool.own, [derived.mixed_dtypes], anything, per_kind=3)
+    mixed = pool.derive(pool.own, [derived.mixed_dtypes], lambda s: not s.eager.grows, per_kind=3)
     for sample in mixed:
         everything, *parts = subsets(sample)
         for subset in [everything, *parts[:4]]:

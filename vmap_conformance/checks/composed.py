@@ -12,7 +12,7 @@ from vmap_conformance.checks.case import Case, Check, Setting, Step, Trial
 from vmap_conformance.checks.derivatives import Vectors
 from vmap_conformance.ops.pool import Pool
 
-_TWISTS = (*kinds.SIZES[:3], kinds.out_dim_last, kinds.reversed_in_memory)
+_TWISTS = (*kinds.SIZES[:3], kinds.reversed_in_memory)
 
 
 def cases(pool: Pool) -> Iterator[Case]:
@@ -29,7 +29,7 @@ def cases_with_vectors(pool: Pool) -> Iterator[Case]:
     """Lanes have their own tangents or cotangents. A few share one, or share all else."""
     for index, case in enumerate(cases(pool)):
         yield case
-        if index % 5 == 0:
+        if index % 5 == 0 and not case.sample.eager.mutated:
             yield replace(case, shared_vectors=True)
         if index % 10 == 1 and not case.sample.eager.mutated:
             yield replace(case, layouts=(place(case.sample, ()),))
@@ -64,9 +64,7 @@ def build_grad_vmap(case: Case, setting: Setting) -> Trial:
     vectors = Vectors(case, setting.seed)
     outputs = case.sample.eager.outputs
     inputs = batch_sample(case.sample, [layout])
-    inputs += [
-        vectors.draw((layout.size, *y.shape), y.dtype).movedim(0, layout.out_dim) for y in outputs
-    ]
+    inputs += [vectors.draw((layout.size, *y.shape), y.dtype) for y in outputs]
     layers = [
         steps.gradient(setting.api, case.wrt),
         Step.shared(forms.weighted_sum, count=len(outputs)),

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor, promote_types
+from torch import Tensor
 
 from vmap_conformance.checks import forms, steps
 from vmap_conformance.checks.batched import precision_of
 from vmap_conformance.checks.case import Case, Check, Promise, Setting, Step, Trial
 from vmap_conformance.ops.pool import Pool
-from vmap_conformance.ops.sample import Sample
+from vmap_conformance.ops.sample import Sample, as_real
 from vmap_conformance.ops.seeding import generator_from
 
 MAX_WHOLE = 10  # a Jacobian with more rows or columns is checked by projections
@@ -65,13 +65,13 @@ def _problem(
     """The function to differentiate: its steps, its inputs, and which of them vary."""
     sample = case.sample
     layers, inputs, argnums = steps.around_op(case), list(sample.tensors), case.wrt
+    if pairs := [i for i, tensor in enumerate(inputs) if tensor.is_complex()]:
+        layers.insert(0, Step.shared(forms.from_real_pairs, positions=pairs))
+        inputs = [as_real(tensor) for tensor in inputs]
     # Projections are in float64 where there is one, so that they add no error of their own.
     widest = torch.float32 if sample.op.device.startswith("mps") else torch.float64
     if case.projected:
-        directions = {
-            i: vectors.draw((*inputs[i].shape, _DIRECTIONS), promote_types(inputs[i].dtype, widest))
-            for i in case.wrt
-        }
+        directions = {i: vectors.draw((*inputs[i].shape, _DIRECTIONS), widest) for i in case.wrt}
         layers.insert(0, Step.shared(forms.along, directions=directions))
         argnums = (len(inputs),)
         inputs.append(torch.zeros(_DIRECTIONS, dtype=widest, device=sample.op.device))

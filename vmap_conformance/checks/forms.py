@@ -79,6 +79,13 @@ def weighted_sum(fn: Fn, count: int) -> Fn:
     return lambda *args: sum((y * w).sum() for y, w in zip(fn(*args[:-count]), args[-count:]))
 
 
+def from_real_pairs(fn: Fn, positions: Sequence[int]) -> Fn:
+    """Takes complex arguments as real ones, since jacrev and jacfwd accept no others."""
+    return lambda *args: fn(
+        *(torch.complex(*x.unbind(-1)) if i in positions else x for i, x in enumerate(args))
+    )
+
+
 def finite_part(fn: Fn) -> Fn:
     """Keeps an infinite output from drowning the others in a projection."""
     return lambda *args: [y.where(y.isfinite(), 0) for y in fn(*args)]
@@ -100,8 +107,8 @@ def along(fn: Fn, directions: dict[int, Any]) -> Fn:
     def run(*args: Any) -> Any:
         *xs, distances = args
         for i, direction in directions.items():
-            move = direction @ distances.to(direction.dtype)
-            xs[i] = torch.stack([xs[i], move.to(xs[i].dtype)]).sum(0)  # `+` is slow in forward mode
+            move = (direction @ distances).to(xs[i].dtype)
+            xs[i] = torch.stack([xs[i], move]).sum(0)  # `+` is slow in forward mode
         return fn(*xs)
 
     return run

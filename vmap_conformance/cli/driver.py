@@ -45,8 +45,8 @@ def sweep(
         click.echo(line)
     if controller.failures:
         worst = max(controller.failures, key=lambda failure: failure.exit_status)
-        others = len(controller.failures) - 1
-        raise type(worst)(f"{worst} (and {others} more)" if others else str(worst))
+        alike = [str(failure) for failure in controller.failures if type(failure) is type(worst)]
+        raise HarnessError("\n".join(alike)) if isinstance(worst, HarnessError) else worst
     if front.was_interrupted:
         raise click.Abort
     if status not in (0, 1):

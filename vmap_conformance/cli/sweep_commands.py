@@ -12,7 +12,6 @@ from vmap_conformance.records import run_log
 from vmap_conformance.records.options import Options, select
 from vmap_conformance.records.store import Store
 from vmap_conformance.reports import terminal
-from vmap_conformance.sweep.ledger import record_run
 
 
 def _scheduling_flags(command: Command) -> Command:
@@ -72,7 +71,7 @@ def _update_from_logs(logs: Sequence[Path], options: Options, dry_run: bool) -> 
     if not results:
         raise UsageError("the run logs hold no result for this selection")
     store = Store.locate(options.expected, whole.header.own_ops)
-    changes = record_run(store, run_log.Run(whole.header, results), dry_run)
+    changes = store.update(run_log.Run(whole.header, results), dry_run)
     for line in terminal.changes(changes, results):
         click.echo(line)
     click.echo(terminal.update_ending(store.folder / whole.header.target.path, changes, dry_run))

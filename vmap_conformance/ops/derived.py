@@ -176,7 +176,7 @@ def mixed_dtypes(sample: Sample) -> Iterator[Sample]:
     """float32 but for one operand, whole or 0-d: promotion treats the two differently."""
     positions = _inexact(sample)
     if not positions:
-        numbers = [i for i in _operands(sample) if sample.tensors[i].dtype is not torch.bool]
+        numbers = [i for i in _operands(sample) if sample.tensors[i].dtype is torch.int64]
         for position in numbers:
             yield from _whole_and_zero_dim(_cast(sample, torch.int32, [position]), position)
         return

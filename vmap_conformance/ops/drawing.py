@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable
 from itertools import islice
 
-from torch import Tensor
+from torch import Tensor, contiguous_format
 
 from vmap_conformance.ops import breadcrumb
 from vmap_conformance.ops.op import Example, Op
+from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.sample import LANES, Sample
 from vmap_conformance.ops.seeding import seed_globally
 from vmap_conformance.ops.template import Template, Tensors
@@ -50,13 +51,19 @@ def draw_samples(
             f"{label} {index}",
             op.fn,
             template,
-            tuple(tuple(tensor.detach() for tensor in lane) for lane in lanes[index]),
+            tuple(tuple(_as_lane(op, tensor) for tensor in lane) for lane in lanes[index]),
             well_defined=example.well_defined,
             wrt=tuple(i for i, tensor in enumerate(tensors) if tensor.requires_grad),
         )
         for index, (example, template, tensors) in firsts.items()
     ]
     return samples, len(left_out)
+
+
+def _as_lane(op: Op, tensor: Tensor) -> Tensor:
+    if Trait.ADDRESSES_STORAGE in op.traits:  # so that its storage is the same, batched or not
+        return tensor.detach().clone(memory_format=contiguous_format)
+    return tensor.detach()
 
 
 def _fits(template: Template, tensors: Tensors, first: Template, first_tensors: Tensors) -> bool:

@@ -96,7 +96,7 @@ class Pool:
         filled = [s for s in sources if all(tensor.numel() for tensor in s.tensors)]
         candidates = most_varied(filled, 12)
         for derivation in derivations:
-            if Trait.TRUSTS_ITS_INPUT in self.op.traits and derivation not in derived.OF_VALUES:
+            if not self._is_safe(derivation):
                 continue
             remaining = per_kind * (3 if self.thorough else 1)
             for source in candidates:
@@ -105,6 +105,12 @@ class Pool:
                 remaining -= bool(made)
                 if not remaining:
                     break
+
+    def _is_safe(self, derivation: Derivation) -> bool:
+        if Trait.TRUSTS_ITS_INPUT in self.op.traits:
+            return derivation in derived.OF_VALUES
+        is_size_one = derivation is derived.size_one_operands
+        return not (is_size_one and Trait.UNSAFE_AT_SIZE_ONE in self.op.traits)
 
     def _is_apt(self, made: Sample, source: Sample) -> bool:
         """A user's op gets no new 0-d operands: they would show torch's faults, not the op's."""
@@ -115,11 +121,16 @@ class Pool:
 
     def _accepted(self, sources: Sequence[Sample], per_kind: int = 2) -> Iterator[Sample]:
         def is_accepted(sample: Sample) -> bool:
-            return not sample.eager.error
+            return bool(sample.eager.outputs) and not sample.eager.grows
 
+        def is_in_domain(sample: Sample) -> bool:
+            # As a pool whose window misses the input, or the variance of one number, are not.
+            return is_accepted(sample) and (sample.has_finite_outputs or not always_finite)
+
+        always_finite = all(sample.has_finite_outputs for sample in sources[:12])
         return chain(
             self.derive(sources, derived.OF_VALUES, is_accepted, 2),
-            self.derive(sources, derived.OF_FORM, is_accepted, per_kind),
+            self.derive(sources, derived.OF_FORM, is_in_domain, per_kind),
         )
 
     def _distinct(self, sample: Sample) -> Sample:

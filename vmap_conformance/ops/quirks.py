@@ -11,6 +11,7 @@ class Trait(Flag):
     NEEDS_STRIDES = auto()  # a refusal that the loop over the same strided lanes shares is fine
     ADDRESSES_STORAGE = auto()  # batch only in front and densely, so lanes lie as samples do
     TRUSTS_ITS_INPUT = auto()  # derive no samples that change shapes, indices or dtypes
+    UNSAFE_AT_SIZE_ONE = auto()  # derive no samples with sizes of 1
     OWN_DERIVATIVE = auto()  # finite differences have no say
     USERS_OWN = auto()  # what only PyTorch could mend is no fault of this op
 
@@ -33,6 +34,28 @@ QUIRKS = (
         "They are documented to refuse strides that they cannot reinterpret.",
     ),
     Quirk(
+        Trait.NEEDS_STRIDES,
+        "native_group_norm",
+        "The raw op demands contiguous input, which group_norm provides.",
+    ),
+    Quirk(
+        Trait.TRUSTS_ITS_INPUT,
+        "native_batch_norm _native_batch_norm_legit _batch_norm_with_update _segment_reduce.* "
+        "max_pool2d_with_indices_backward lu_unpack lstm gru rnn_tanh rnn_relu",
+        "Given shapes that do not fit, they read or write out of bounds instead of raising.",
+    ),
+    Quirk(
+        Trait.TRUSTS_ITS_INPUT,
+        "_softmax_backward_data NumpyTakeAutogradFunction NumpyTakeCustomOp",
+        "One argument must be computed from another (a softmax, an inverse permutation).",
+    ),
+    Quirk(
+        Trait.UNSAFE_AT_SIZE_ONE,
+        "lu_solve linalg.lu_solve",
+        "The eager kernel steps through the pivots by the stride of a dim of size 1, so out of "
+        "bounds. What follows, a crash or garbage, differs between runs. See docs/findings.md.",
+    ),
+    Quirk(
         Trait.ADDRESSES_STORAGE,
         "as_strided as_strided.partial_views as_strided_copy as_strided_scatter resize_ resize_as_",
         "They read the storage, so a lane with other strides is another input.",
@@ -42,6 +65,17 @@ QUIRKS = (
         "nn.functional.embedding nn.functional.embedding_bag",
         "padding_idx, scale_grad_by_freq and max_norm are documented to alter the gradient.",
     ),
+    Quirk(
+        Trait.OWN_DERIVATIVE,
+        "normal normal.number_mean",
+        "A draw is not reparametrised: its derivative by mean and std is defined to be zero.",
+    ),
+    Quirk(
+        Trait.OWN_DERIVATIVE,
+        "nn.functional.max_unpool?d",
+        "Their samples repeat indices, which is undefined. The .grad variants do not.",
+    ),
+    Quirk(Trait.OWN_DERIVATIVE, "to_sparse", "Its gradient is masked to the stored entries."),
     Quirk(
         Trait.OWN_DERIVATIVE,
         "ScaleGradGenVmapAutogradFunction ZeroGradientsGenVmapAutogradFunction",

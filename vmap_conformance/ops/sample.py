@@ -24,6 +24,7 @@ class Eager(NamedTuple):
     error: Exception | None = None
     outputs: Tensors = ()
     mutated: tuple[int, ...] = ()
+    grows: bool = False  # it resized a tensor beyond its memory
     draws: bool = False  # it used the random number generator
     needs_tidying: bool = False  # it returned sparse tensors, or other values beside tensors
 
@@ -44,6 +45,9 @@ class Sample:
     uses_custom_op: bool = False  # its backward comes, in part, from register_autograd
     in_place: bool = False  # let the op write to the tensors that it is given
 
+    def __repr__(self) -> str:
+        return self.op.name
+
     @property
     def tensors(self) -> Tensors:
         return self.lanes[0]
@@ -62,7 +66,7 @@ class Sample:
 
     @cached_property
     def has_finite_outputs(self) -> bool:
-        return all(output.isfinite().all() for output in self.eager.outputs)
+        return all(map(is_finite, self.eager.outputs))
 
     @cached_property
     def eager(self) -> Eager:
@@ -88,6 +92,10 @@ class Sample:
                 for position, (copy, tensor) in enumerate(zip(copies, tensors))
                 if write_count(copy) or not identical(copy, tensor)
             ),
+            grows=any(
+                copy.untyped_storage().nbytes() > tensor.untyped_storage().nbytes()
+                for copy, tensor in zip(copies, tensors)
+            ),
             draws=not all(map(torch.equal, before, rng_state(self.op.device))),
             needs_tidying=0 < len(outputs) < len(leaves)
             or any(output.layout is not torch.strided for output in outputs),
@@ -101,7 +109,7 @@ class Sample:
         if self.kept_outputs is None:
             return output
         leaves = tree_leaves(output)
-        return tuple(_real(_dense(leaves[index])) for index in self.kept_outputs)
+        return tuple(as_real(_dense(leaves[index])) for index in self.kept_outputs)
 
     def __call__(self, *tensors: Tensor) -> Any:
         """The op as a function of its tensors alone: what transforms and references are given."""
@@ -152,7 +160,7 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor if tensor.layout is torch.strided else tensor.to_dense()
 
 
-def _real(tensor: Tensor) -> Tensor:
+def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
@@ -173,8 +181,15 @@ def copy_with_storage(tensor: Tensor) -> Tensor:
 def identical(a: Tensor, b: Tensor) -> bool:
     if a.shape != b.shape or a.is_meta:
         return a.shape == b.shape
+    if a.dim() > 32:  # an invalid sample may have more dims than kernels take
+        a, b = a.flatten(), b.flatten()
     return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 def is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+    """Whether it is floating or complex, and has arithmetic, which float8 has not."""
+    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.itemsize > 1
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return not is_inexact(tensor) or bool(tensor.isfinite().all())

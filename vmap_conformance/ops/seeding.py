@@ -2,6 +2,8 @@
 
 import random
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy
 import torch
@@ -33,3 +35,15 @@ def rng_state(device: str) -> list[torch.Tensor]:
         if module is not None and hasattr(module, "get_rng_state"):
             states.append(module.get_rng_state(device))
     return states
+
+
+@contextmanager
+def preserved_rng() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
+    devices = range(torch.accelerator.device_count()) if torch.accelerator.is_available() else []
+    try:
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)

@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from vmap_conformance.ops import breadcrumb
-from vmap_conformance.ops.sample import Sample, is_inexact
+from vmap_conformance.ops.sample import Sample, is_finite, is_inexact
 from vmap_conformance.ops.template import Tensors
 
 Variation = Callable[[Tensor, Generator], Tensor]
@@ -40,7 +40,7 @@ def _accepts(sample: Sample, lanes: list[Tensors], label: str) -> bool:
     """Whether the op gives results of the same shapes on these lanes, and no more NaNs."""
 
     def outline(outputs: Tensors) -> list[tuple[torch.Size, bool]]:
-        return [(output.shape, bool(output.isfinite().all())) for output in outputs]
+        return [(output.shape, is_finite(output)) for output in outputs]
 
     wanted = outline(sample.eager.outputs)
     try:
@@ -53,13 +53,13 @@ def _accepts(sample: Sample, lanes: list[Tensors], label: str) -> bool:
 def _variations(tensor: Tensor) -> Iterator[Variation]:
     if tensor.dtype is torch.bool:
         yield from (_random_mask, _shuffled)
+    elif tensor.is_floating_point() and not is_inexact(tensor):
+        yield _shuffled
     elif not is_inexact(tensor):
         if tensor.min() == tensor.max():
             yield _smaller_integers
         else:
             yield _other_offsets if _may_be_offsets(tensor) else _shuffled
-    elif tensor.itemsize == 1:  # float8 has no arithmetic
-        return
     elif not tensor.any():
         yield _small_positives
     elif _is_distribution(tensor):

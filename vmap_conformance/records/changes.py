@@ -1,7 +1,9 @@
 """Differences between two sets of verdicts."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from enum import StrEnum
+from itertools import groupby
 from typing import NamedTuple
 
 from vmap_conformance.records.result import CHECK_NAMES, Key, Status, Verdict, Verdicts
@@ -53,3 +55,21 @@ def in_report_order(changes: Iterable[Change]) -> list[Change]:
     return sorted(
         changes, key=lambda c: (kinds.index(c.kind), c.key.op, CHECK_NAMES.index(c.key.check))
     )
+
+
+class Group(NamedTuple):
+    """The checks of one op that changed alike."""
+
+    op: str
+    before: Verdict | None
+    after: Verdict | None
+    checks: list[str]
+
+
+def grouped(changes: Iterable[Change]) -> Iterator[tuple[Kind, int, list[Group]]]:
+    """For each kind of change, in the order given: how many there are, and their groups."""
+    for kind, members in groupby(changes, key=lambda change: change.kind):
+        checks = defaultdict(list)
+        for key, before, after in members:
+            checks[key.op, before, after].append(key.check)
+        yield kind, sum(map(len, checks.values())), [Group(*k, v) for k, v in checks.items()]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vmap_conformance.errors import UsageError
-from vmap_conformance.records.result import CHECK_NAMES, Key, Result
+from vmap_conformance.records.result import CHECK_NAMES, Key, Result, Verdicts
 from vmap_conformance.records.target import Target
 
 FORMAT = 1
@@ -47,6 +47,10 @@ class Header:
 class Run:
     header: Header
     results: dict[Key, Result]
+
+    @property
+    def verdicts(self) -> Verdicts:
+        return {key: result.verdict for key, result in self.results.items()}
 
     @property
     def existing_ops(self) -> set[str] | None:

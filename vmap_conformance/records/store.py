@@ -12,6 +12,7 @@ from vmap_conformance.records.atomic import write_atomically
 from vmap_conformance.records.changes import Change, changes_between
 from vmap_conformance.records.expect_file import ExpectFile
 from vmap_conformance.records.result import Verdicts
+from vmap_conformance.records.run_log import Run
 from vmap_conformance.records.target import Target
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -22,7 +23,7 @@ SHIPPED = _PACKAGE / "expected" if (_PACKAGE / "expected").is_dir() else _PACKAG
 @dataclass(frozen=True)
 class Store:
     folder: Path
-    own_ops: bool = False
+    own_ops: bool | None = False  # None reads the files of any list
     defaults: Path | None = None  # read where `folder` lacks a file; never written
 
     @classmethod
@@ -33,6 +34,11 @@ class Store:
         if Path(folder).is_file():
             raise UsageError(f"{folder} is a file; give the folder that holds torch-*/")
         return cls(Path(folder), own_ops)
+
+    @classmethod
+    def for_reports(cls, folder: str | Path | None) -> "Store":
+        """One folder alone, whichever list of ops it records."""
+        return cls(cls.locate(folder).shown_folder, own_ops=None)
 
     @property
     def folders(self) -> list[Path]:
@@ -72,7 +78,7 @@ class Store:
         for folder in self.folders:
             if (folder / target.path).exists():
                 file = expect_file.read(folder / target.path)
-                if file.own_ops == self.own_ops:
+                if self.own_ops in (file.own_ops, None):
                     return file.verdicts
         return {}
 
@@ -83,17 +89,12 @@ class Store:
         if path.exists() and expect_file.read(path).own_ops != self.own_ops:
             raise UsageError(f"{path} records another list of ops; give --expected DIR")
 
-    def update(
-        self,
-        target: Target,
-        observed: Verdicts,
-        existing_ops: Collection[str] | None = None,
-        dry_run: bool = False,
-    ) -> list[Change]:
-        """Records `observed`. Given `existing_ops`, also drops every other op."""
+    def update(self, run: Run, dry_run: bool = False) -> list[Change]:
+        """Records the run's verdicts. After a complete run, also drops ops that no longer exist."""
         # Imported here because it brings in asyncio, and most commands only read.
         from filelock import FileLock
 
+        target, observed, existing_ops = run.header.target, run.verdicts, run.existing_ops
         self.require_updatable(target)
         path = self.folder / target.path
         digest = hashlib.sha256(bytes(self.folder.resolve())).hexdigest()[:16]
@@ -108,7 +109,7 @@ class Store:
             if not dry_run:
                 stock = self.read(target.stock) if target.rules else {}
                 own = {k: v for k, v in after.items() if not v.same_as(stock.get(k))}
-                _write(path, expect_file.render(ExpectFile(own, self.own_ops)))
+                _write(path, expect_file.render(ExpectFile(own, bool(self.own_ops))))
         return changes_between(before, after)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from vmap_conformance.records.changes import Change
+from vmap_conformance.records.changes import Change, grouped
 from vmap_conformance.records.result import Key, Result, Status, Verdict
 
 _MAX_WITH_EVIDENCE = 25
@@ -34,16 +34,12 @@ def mismatch(result: Result, expected: Verdict | None, accept_command: str) -> s
 def changes(found: Sequence[Change], results: Mapping[Key, Result]) -> Iterator[str]:
     """The changes by kind. The first few faults among them come with their case."""
     shown = 0
-    for kind, group in groupby(found, key=lambda change: change.kind):
-        members = list(group)
-        yield f"{kind.capitalize()} ({len(members)})"
-        # One line for all the checks of an op that changed alike.
-        for (op, before, after), alike in groupby(members, lambda c: (c.key.op, *c[1:])):
-            keys = [change.key for change in alike]
-            checks = " ".join(key.check for key in keys)
+    for kind, count, groups in grouped(found):
+        yield f"{kind.capitalize()} ({count})"
+        for op, before, after, checks in groups:
             arrow = f"{before} -> {after}" if before and after else before or after
-            yield printable(f"  {op} {checks}: {arrow}")
-            result = results.get(keys[0])
+            yield printable(f"  {op} {' '.join(checks)}: {arrow}")
+            result = results.get(Key(op, checks[0]))
             if result and result.status.is_fault and shown < _MAX_WITH_EVIDENCE:
                 shown += 1
                 yield from (f"      {line}" for line in evidence(result))

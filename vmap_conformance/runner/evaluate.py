@@ -87,7 +87,8 @@ class Evaluator:
                     return trial, Outcome(Status.UNTESTED)
                 references.plain  # noqa: B018
             breadcrumb.leave(str(case))
-            return trial, attribute(judge(trial, references, take_fallbacks), trial)
+            outcome = judge(trial, references, take_fallbacks)
+            return trial, attribute(outcome, trial, lambda other: try_case(other)[1])
 
         with watching_fallbacks() as take_fallbacks, without_reseeding(), torch.enable_grad():
             seed_globally(self.op.device, pool.seed, self.op.name, check)

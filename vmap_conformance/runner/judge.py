@@ -25,7 +25,7 @@ from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.sample import identical
 from vmap_conformance.records.result import Status
 from vmap_conformance.runner.references import Attempt, References, attempt
-from vmap_conformance.runner.refusals import is_out_of_memory, refusal_code
+from vmap_conformance.runner.refusals import is_out_of_memory, is_precaution, refusal_code
 
 _SCATTER_MARGIN = 32  # a few nudges underestimate how far rounding can move a result
 _DOUBT_MARGIN = 20
@@ -80,7 +80,7 @@ def _judge_refusal(trial: Trial, got: Attempt, want: Attempt) -> Outcome:
         return _AGREES
     if trial.case.randomness:
         return _outcome(Status.ACCEPTS, "randomness", 'drew numbers under randomness="error"')
-    if _has_constant_lanes(want.value[0], 0):
+    if _has_constant_lanes([want.value[1][i] for i in trial.case.sample.eager.mutated], 0):
         return NO_VERDICT  # every lane writes the same, so sharing does no harm
     return _outcome(Status.ACCEPTS, "unbatched-self", "wrote several lanes into one tensor")
 
@@ -94,7 +94,11 @@ def _judge_rejection(trial: Trial, got: Attempt, wanted: Exception) -> Outcome:
 
 
 def _judge_error(trial: Trial, error: Exception, references: References) -> Outcome:
+    if is_precaution(error, trial.case.sample.eager.draws):
+        return NO_VERDICT
     code = refusal_code(error)
+    if code == "data-dependent" and trial.case.sample.derivation == "dtype":
+        return NO_VERDICT  # a made-up 0-d tensor was taken for a Python number
     if code:
         return _outcome(Status.UNSUPPORTED, code, one_line(error))
     if references.plain.error:
@@ -117,7 +121,7 @@ def _judge_value(trial: Trial, got: Any, references: References) -> Outcome:
         trial.promise is Promise.DISTRIBUTION or Trait.UNINITIALISED in trial.case.sample.op.traits
     )
     found = difference(got, want, None if is_unspecified else tolerance)
-    if found and found.kind != "values":
+    if found and found.kind not in ("values", "nan"):
         return _wrong(found, got, want)
     if trial.promise is Promise.DISTRIBUTION:
         return _judge_distribution(got, want)
@@ -129,7 +133,7 @@ def _judge_value(trial: Trial, got: Any, references: References) -> Outcome:
     strided = references.strided
     if not strided.error and difference(got, strided.value, tolerance) is None:
         return agrees  # the eager op itself depends on strides
-    return NO_VERDICT if _is_noise(entries(got), references, tolerance) else _wrong(found, got, want)
+    return NO_VERDICT if _is_noise(trial, got, references) else _wrong(found, got, want)
 
 
 def _judge_derivative(
@@ -146,12 +150,8 @@ def _judge_derivative(
         return agrees
     if _contradicts(trial, entries(want), references):
         return by_numbers or NO_VERDICT  # the fault is autograd's, and the reverse checks show it
-    values = entries(got)
-    if trial.uses_forward_mode:
-        # The two modes spread NaN differently.
-        wanted = entries(want)
-        values = values.where(values.isfinite() & wanted.isfinite(), wanted)
-    return NO_VERDICT if _is_noise(values, references, tolerance_of(trial)) else _wrong(found, got, want)
+    is_noise = _is_noise(trial, got, references)
+    return NO_VERDICT if is_noise else _wrong(found, got, want)
 
 
 def _judge_by_numbers(trial: Trial, got: Any, references: References) -> Outcome | None:
@@ -165,7 +165,8 @@ def _judge_by_numbers(trial: Trial, got: Any, references: References) -> Outcome
         return None
     found = difference(values, numeric, Tolerance(0, references.numeric_doubt))
     detail = f"{found and found.text} by finite differences; plain autograd does no better"
-    return _outcome(Status.WRONG, "derivative", detail, got=values, want=numeric)
+    code = "derivative" if values.isfinite().all() else "derivative-nan"
+    return _outcome(Status.WRONG, code, detail, got=values, want=numeric)
 
 
 def _is_near(trial: Trial, values: Tensor, numeric: Tensor) -> bool:
@@ -186,13 +187,16 @@ def _contradicts(trial: Trial, values: Tensor, references: References) -> bool:
     return is_smooth and trial.case.sample.has_finite_outputs and not values.isfinite().all()
 
 
-def _is_noise(values: Tensor, references: References, tolerance: Tolerance) -> bool:
-    """Whether rounding the inputs moves the reference as far as `values` are from it."""
-    wanted = entries(references.plain.value)
-    wrong = mismatches(values, wanted, tolerance)
+def _is_noise(trial: Trial, got: Any, references: References) -> bool:
+    """Whether rounding the inputs moves the reference as far as `got` is from it."""
+    values, wanted = entries(got), entries(references.plain.value)
+    wrong = mismatches(values, wanted, tolerance_of(trial))
     if not wrong.any():
-        # Integers beyond 2**53 differ in no entry, yet they differ.
-        return all(leaf.is_floating_point() for leaf in tree_leaves(references.plain.value))
+        return False  # integers beyond 2**53, which differ though their entries do not
+    crosses_modes = trial.promise is Promise.DERIVATIVE and trial.uses_forward_mode
+    if trial.order and (crosses_modes or not trial.case.sample.has_finite_outputs):
+        # Each way of differentiating spreads a NaN to other entries.
+        wrong &= values.isfinite() & wanted.isfinite()
     scatter = 0.0
     for nudged in references.nudged:
         wrong &= nudged.isfinite() == wanted.isfinite()

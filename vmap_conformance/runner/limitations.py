@@ -1,8 +1,9 @@
-"""Faults that belong to PyTorch's support for custom ops, which an op's author cannot mend."""
+"""Faults of PyTorch's machinery, which no op's author or rule can mend."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from vmap_conformance.checks.case import Trial
+from vmap_conformance.checks.case import Case, Trial
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.records.result import Status
 from vmap_conformance.runner.judge import Outcome
@@ -14,18 +15,34 @@ _NO_FORWARD_MODE = (
 _NO_FUNC_GRAD = (
     "a limitation of PyTorch: an op with register_autograd cannot be differentiated by torch.func"
 )
+_UNBATCHED_OUTPUT = (
+    "a limitation of PyTorch: vmap misplaces an output that no batched input reaches, "
+    "unless out_dims is 0"
+)
+CODES = frozenset(["custom-op-grad", "custom-op-zero-tangent", "unbatched-output"])
 
 
-def attribute(outcome: Outcome, trial: Trial) -> Outcome:
+def attribute(outcome: Outcome, trial: Trial, retry: Callable[[Case], Outcome]) -> Outcome:
     """The outcome, named as PyTorch's limitation if it is one."""
-    sample = trial.case.sample
-    lacks_setup_context = "no-setup-context" in outcome.codes
-    # Under vmap_jvp both sides give zeros, and that agreement is worth nothing.
-    is_suspect = trial.uses_forward_mode and outcome.compared and outcome.status is not Status.ERROR
-    if not (lacks_setup_context or is_suspect) or not sample.uses_custom_op:
+    case = trial.case
+    if outcome.status.is_fault and any(layout.out_dim for layout in case.layouts):
+        # No rule ever sees out_dims, so what goes away with it is vmap's own doing.
+        in_front = tuple(replace(layout, out_dim=0) for layout in case.layouts)
+        if not retry(replace(case, layouts=in_front)).status.is_fault:
+            return _named(outcome, case, "unbatched-output", _UNBATCHED_OUTPUT)
+    if not case.sample.uses_custom_op:
         return outcome
-    if lacks_setup_context:
-        return replace(outcome, codes=frozenset(["custom-op-grad"]), detail=_NO_FUNC_GRAD)
-    if outcome.status is Status.WRONG and Trait.USERS_OWN not in sample.op.traits:
-        return replace(outcome, codes=frozenset(["custom-op-zero-tangent"]), detail=_NO_FORWARD_MODE)
-    return Outcome(Status.UNSUPPORTED, frozenset(["custom-op-zero-tangent"]), _NO_FORWARD_MODE)
+    if "no-setup-context" in outcome.codes:
+        return _named(outcome, case, "custom-op-grad", _NO_FUNC_GRAD)
+    if trial.uses_forward_mode and outcome.status is Status.WRONG and not case.layouts:
+        return _named(outcome, case, "custom-op-zero-tangent", _NO_FORWARD_MODE)
+    if trial.uses_forward_mode and outcome.status in (Status.PASS, Status.FALLBACK):
+        # The loop's tangents are zero as well, and that agreement is worth nothing.
+        return _named(Outcome(Status.UNSUPPORTED), case, "custom-op-zero-tangent", _NO_FORWARD_MODE)
+    return outcome
+
+
+def _named(outcome: Outcome, case: Case, code: str, detail: str) -> Outcome:
+    if Trait.USERS_OWN in case.sample.op.traits:
+        outcome = Outcome(Status.UNSUPPORTED)
+    return replace(outcome, codes=frozenset([code]), detail=detail)

@@ -1,6 +1,6 @@
 """Everything that a trial's result can be held against, each computed only when asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vmap_conformance.checks import forms
 from vmap_conformance.checks.case import Form, Trial
+from vmap_conformance.checks.steps import around_op
 from vmap_conformance.compare import coarsest, entries, largest
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.sample import copy_with_storage, is_inexact
@@ -60,7 +61,8 @@ class References:
         """
         size = _NUDGE_IN_EPS * torch.finfo(self._trial.precision).eps
         layers = self._trial.reference_forms()
-        results = [attempt(self._trial, layers, moved) for moved in self._moved(size, 2)]
+        nearby = self._nearby(self._trial.inputs, partial(self._rounding_error, size=size), pairs=2)
+        results = [attempt(self._trial, layers, inputs) for inputs in nearby]
         wanted = entries(self.plain.value)
         found = [entries(result.value) for result in results if not result.error]
         return [values for values in found if values.shape == wanted.shape]
@@ -81,18 +83,31 @@ class References:
         """
         assert self.numeric is not None
         step = STEP_SIZES[self._trial.order]
-        others = [self._differences(3, self._in_double)]
-        others += [self._differences(1, moved) for moved in self._moved(8 * step, 1, wide=True)]
+        rounding = self._rounding_of_outputs()
+        if rounding == torch.inf:
+            return rounding
+        nearby = self._nearby(self._in_double, partial(self._if_varied, size=8 * step), pairs=3)
+        others = [self._differences(3, self._in_double), *(self._differences(1, x) for x in nearby)]
         drifts = [None if other is None else (other - self.numeric).abs() for other in others]
         if any(drift is None or not drift.isfinite().all() for drift in drifts):
             return torch.inf
-        return max(largest(drift) for drift in drifts if drift is not None) + self._rounding(step)
+        drift = max(largest(drift) for drift in drifts if drift is not None)
+        return drift + rounding / step**self._trial.order
 
-    def _rounding(self, step: float) -> float:
+    def _rounding_of_outputs(self) -> float:
+        """How exactly the op's outputs are known; infinite if they jump at this very point."""
         sample = self._trial.case.sample
-        outputs = sample.try_eagerly(tuple(map(in_double, sample.tensors))).outputs
-        eps = torch.finfo(coarsest(output.dtype for output in outputs)).eps
-        return eps * max(1.0, largest(entries(outputs))) / step**self._trial.order
+        here = [in_double(tensor) for tensor in sample.tensors]
+        layers = [step.reference for step in around_op(self._trial.case) if step.reference]
+        points = [here, *self._nearby(here, partial(self._if_varied, size=1e-10))]
+        results = [attempt(self._trial, layers, point) for point in points]
+        if any(result.error for result in results):
+            return torch.inf
+        middle, *beside = (entries(result.value) for result in results)
+        scale = max(1.0, largest(middle))
+        if any(x.shape != middle.shape or largest(x - middle) > 1e-5 * scale for x in beside):
+            return torch.inf
+        return scale * torch.finfo(coarsest(y.dtype for y in results[0].value)).eps
 
     @cached_property
     def _in_double(self) -> list[Tensor]:
@@ -103,22 +118,29 @@ class References:
         result = attempt(self._trial, layers, inputs)
         return None if result.error else entries(result.value)
 
-    def _moved(self, size: float, pairs: int, wide: bool = False) -> list[list[Tensor]]:
-        """The inputs, moved both ways along each of a few random directions."""
-        generator = generator_from("nudge")
-        inputs = self._in_double if wide else self._trial.inputs
-        moved = []
+    def _if_varied(self, position: int, tensor: Tensor, size: float) -> float:
+        return size if position in self._trial.case.wrt else 0
+
+    def _rounding_error(self, position: int, tensor: Tensor, size: float) -> Tensor:
+        magnitude = tensor.abs().nan_to_num(0, 0, 0)
+        if position in self._trial.case.wrt:
+            return size * magnitude.where(magnitude != 0, 1)  # kinks lie at zero
+        # A whole number is exact, and may be a label that the op tests for.
+        return size * magnitude.where(magnitude != magnitude.round(), 0)
+
+    def _nearby(
+        self, inputs: Sequence[Tensor], reach: Callable[[int, Tensor], Any], pairs: int = 1
+    ) -> Iterator[list[Tensor]]:
+        """The inputs, moved both ways along random directions, each entry within its reach."""
+        generator = generator_from("nearby")
+
+        def shift(position: int, tensor: Tensor) -> Tensor | None:
+            if not is_inexact(tensor):
+                return None
+            noise = (2 * torch.rand(tensor.shape, generator=generator) - 1).to(tensor)
+            return noise * reach(position, tensor) * (1 + 0.5j if tensor.is_complex() else 1)
+
         for _ in range(pairs):
-            noise = [2 * torch.rand(x.shape, generator=generator) - 1 for x in inputs]
-            for distance in (size, -size):
-                moved.append([_shift(x, distance * n, wide) for x, n in zip(inputs, noise)])
-        return moved
-
-
-def _shift(tensor: Tensor, amount: Tensor, absolute: bool) -> Tensor:
-    if not is_inexact(tensor) or tensor.itemsize == 1:
-        return tensor
-    # Relative, as rounding is; but a zero must move too, since kinks lie there.
-    scale = 1 if absolute else tensor.abs().nan_to_num(0, 0, 0).where(tensor != 0, 1)
-    shift = amount.to(tensor.device, tensor.dtype) * scale
-    return tensor + (shift * (1 + 0.5j) if tensor.is_complex() else shift)
+            shifts = [shift(*each) for each in enumerate(inputs)]
+            for sign in (1, -1):
+                yield [x if s is None else x + sign * s for x, s in zip(inputs, shifts)]

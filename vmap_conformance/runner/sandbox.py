@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 class _Death(NamedTuple):
     status: Status
-    reason: str
+    detail: str
 
 
 class Sandbox:
@@ -71,12 +71,11 @@ class Sandbox:
             reply = self._ask(task, op, check)
             if not isinstance(reply, _Death):
                 return reply
-            status, reason = reply
+            status, detail = reply
             case = self._crumb.value.decode(errors="replace")
             if not breadcrumb.is_probe(case) or len(self._avoided) >= _MAX_CRASHING_PROBES:
-                limit = self._session.options.timeout
-                detail = f"killed after {limit:g} s" if status is Status.TIMEOUT else "process died"
-                return self._session.bare_result(op, check, status, reason, case=case, detail=detail)
+                # No reason code: one fault of memory ends in SIGSEGV today and SIGABRT tomorrow.
+                return self._session.bare_result(op, check, status, "", case=case, detail=detail)
             self._avoided.add(case)
 
     def _ask(self, task: Callable[[Session, str, str], T], op: str, check: str) -> T | _Death:
@@ -87,13 +86,13 @@ class Sandbox:
             self._pipe.send((task, op, check, self._avoided))
             if not self._pipe.poll(self._session.options.timeout):
                 self.close()
-                return _Death(Status.TIMEOUT, "")
+                return _Death(Status.TIMEOUT, f"killed after {self._session.options.timeout:g} s")
             reply = self._pipe.recv()
         except (EOFError, ConnectionError):
             self._child.join(5)
-            reason = _cause_of_death(self._child.exitcode)
+            cause = _cause_of_death(self._child.exitcode)
             self.close()
-            return _Death(Status.CRASH, reason)
+            return _Death(Status.CRASH, f"the process died with {cause}")
         except KeyboardInterrupt:
             self.close()
             raise
@@ -150,8 +149,8 @@ def _leaves_damage(result: Result) -> bool:
 
 def _cause_of_death(exit_code: int | None) -> str:
     with suppress(ValueError, TypeError):
-        return signal.Signals(-exit_code).name.lower()  # type: ignore[operator]
-    return "exit"
+        return signal.Signals(-exit_code).name  # type: ignore[operator]
+    return f"exit status {exit_code}"
 
 
 def _serve(source: Session | Callable[[], Session], pipe: Connection, crumb: Any, parent: int) -> None:

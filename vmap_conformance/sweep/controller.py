@@ -12,7 +12,7 @@ from vmap_conformance.records.options import Options
 from vmap_conformance.records.result import Key, Result, Status
 from vmap_conformance.records.store import Store
 from vmap_conformance.reports import terminal
-from vmap_conformance.sweep.ledger import Ledger, record_run
+from vmap_conformance.sweep.ledger import Ledger
 
 _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
@@ -88,7 +88,7 @@ class Controller:
                 if not self.accept:
                     self._changes[suite] = ledger.differences()
                 elif is_sound and ledger.results:
-                    self._changes[suite] = record_run(ledger.store, ledger.run, self.dry_run)
+                    self._changes[suite] = ledger.store.update(ledger.run, self.dry_run)
         except UsageError as error:
             self.failures.append(error)
         if self.failures:

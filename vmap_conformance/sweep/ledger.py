@@ -77,9 +77,3 @@ class Ledger:
 
     def counts(self) -> Counter[Status]:
         return Counter(result.status for result in self.results.values())
-
-
-def record_run(store: Store, run: Run, dry_run: bool) -> list[Change]:
-    """Writes a run's verdicts to its expect file."""
-    verdicts = {key: result.verdict for key, result in run.results.items()}
-    return store.update(run.header.target, verdicts, run.existing_ops, dry_run)

@@ -1,0 +1,82 @@
+"""The status table as one self-contained web page, and its summary as a picture."""
+
+import html
+import json
+from collections import Counter
+from pathlib import Path
+
+from vmap_conformance.records.result import CHECK_NAMES, Key, Status, Verdict
+from vmap_conformance.reports.table import Table
+
+_ASSETS = Path(__file__).with_name("assets")
+# The order in which bars are stacked, best first, with each band's colour and statuses.
+_BANDS = {
+    "pass": ("#2a9d78", [Status.PASS]),
+    "fallback": ("#8ecae6", [Status.FALLBACK]),
+    "unsupported": ("#9a8fbf", [Status.UNSUPPORTED]),
+    "error or accepts": ("#eda23b", [Status.ERROR, Status.ACCEPTS]),
+    "wrong or crash": ("#c9302c", [Status.WRONG, Status.CRASH, Status.TIMEOUT]),
+    "untested": ("#e3e5e8", [Status.UNTESTED]),
+}
+
+
+def as_html(table: Table) -> str:
+    page = (_ASSETS / "page.html").read_text(encoding="utf-8")
+    for name in ("page.css", "page.js"):
+        page = page.replace(f"/*{name}*/", (_ASSETS / name).read_text(encoding="utf-8"))
+    # Last, and without a raw "<", so that no name or note can end the element that holds it.
+    data = json.dumps(_page_data(table), separators=(",", ":")).replace("<", "\\u003c")
+    return page.replace("/*data*/", data)
+
+
+def _page_data(table: Table) -> dict[str, object]:
+    """Each distinct cell once, and for each target a grid of indices into those."""
+    checks = [c for c in CHECK_NAMES if any(c in totals for totals in table.totals.values())]
+    cells: dict[tuple[str, str, str], int] = {}
+
+    def index(key: Key, verdict: Verdict | None) -> int | None:
+        return verdict and cells.setdefault((*verdict, table.note(key, verdict)), len(cells))
+
+    targets = []
+    for target, verdicts in table.verdicts.items():
+        keys = {op: [Key(op, c) for c in checks] for op in sorted({key.op for key in verdicts})}
+        grid = [[op, [index(key, verdicts.get(key)) for key in row]] for op, row in keys.items()]
+        targets.append({**vars(target), "totals": table.totals[target], "grid": grid})
+    return {"checks": checks, "cells": list(cells), "targets": targets}
+
+
+def as_svg(table: Table) -> str:
+    """A stacked bar per check, with a panel per target and the number of faults beside it."""
+    checks = [c for c in CHECK_NAMES if any(c in totals for totals in table.totals.values())]
+    left, panel, bar, top, row = 120, 350, 270, 66, 20
+    width, height = max(left + panel * len(table.totals), 760), top + row * len(checks) + 8
+    parts = [f'<rect width="{width}" height="{height}" fill="#fff"/>']
+    x = left
+    for name, (colour, _) in _BANDS.items():
+        parts += [_box(x, 10, 12, colour), _text(x + 17, 21, name)]
+        x += 34 + 7 * len(name)
+    parts += [_text(8, top + row * i + 11, check) for i, check in enumerate(checks)]
+    for column, (target, totals) in enumerate(table.totals.items()):
+        start = left + column * panel
+        parts.append(_text(start, top - 12, str(target), weight="bold"))
+        for i, check in enumerate(checks):
+            counts, at, y = totals.get(check, Counter()), float(start), top + row * i
+            for colour, statuses in _BANDS.values() if counts else ():
+                length = bar * sum(counts[status] for status in statuses) / counts.total()
+                parts += [_box(at, y, length, colour)] * bool(length)
+                at += length
+            faults = sum(count for status, count in counts.items() if status.is_fault)
+            parts.append(_text(start + bar + 6, y + 11, f"{faults} faulty"))
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" role="img" '
+        'font-family="sans-serif" font-size="12"><title>Ops by status, for each check</title>'
+    )
+    return "\n".join([head, *parts, "</svg>\n"])
+
+
+def _box(x: float, y: int, width: float, colour: str) -> str:
+    return f'<rect x="{x:.1f}" y="{y}" width="{width:.1f}" height="13" fill="{colour}"/>'
+
+
+def _text(x: int, y: int, text: str, weight: str = "normal") -> str:
+    return f'<text x="{x}" y="{y}" font-weight="{weight}" fill="#1d2329">{html.escape(text)}</text>'
