@@ -1,0 +1,9 @@
+"""Batching rules that torch lacks or gets wrong. Importing this changes nothing.
+
+with batch_rules.enabled():
+    per_sample_grads = vmap(grad(loss), in_dims=(None, 0))(params, batch)
+"""
+
+from batch_rules.switch import covers, enabled, install, uninstall
+
+__all__ = ["covers", "enabled", "install", "uninstall"]

@@ -1,0 +1,70 @@
+"""Asks the eager op, once for each kind of call, whether the call is valid and what it returns.
+
+A batch dim makes room for ranks and sizes that one lane may not have, and turns a 0-d operand into
+one that promotes. Rather than restate each op's checks and promotion, every rule runs its op on a
+single lane the first time it meets a set of shapes, dtypes and options.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batch_rules import internals
+
+Dtypes = tuple[torch.dtype | None, ...]
+_MAX_REMEMBERED = 512
+
+
+class Probe:
+    def __init__(self, eager: Callable[..., Any]) -> None:
+        self._eager = eager
+        self._known: dict[Hashable, Dtypes] = {}
+
+    def output_dtypes(self, values: Sequence[Any], autocast: Hashable) -> Dtypes:
+        """Raises what the eager op raises. Empty if there is no real lane to try."""
+        if internals.is_tracing():
+            return ()
+        key = (autocast, *map(_outline, values))
+        dtypes = self._known.get(key)
+        if dtypes is None:
+            if len(self._known) >= _MAX_REMEMBERED:
+                self._known.clear()
+            try:
+                dtypes = self._known[key] = self._try_first_lane(values)
+            except _NoLane:
+                return ()
+        return dtypes
+
+    def _try_first_lane(self, values: Sequence[Any]) -> Dtypes:
+        with internals.outside_transforms():
+            lane = internals.tree_map_only(Tensor, _first_lane, list(values))
+            devices = {x.device for x in lane if isinstance(x, Tensor) and x.is_cuda}
+            with torch.random.fork_rng(devices):  # an op with dropout draws
+                output = self._eager(*lane)
+        outputs = output if isinstance(output, tuple) else (output,)
+        return tuple(y.dtype if isinstance(y, Tensor) else None for y in outputs)
+
+
+class _NoLane(Exception):
+    pass
+
+
+def _outline(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return None if value.is_nested else value.shape, value.dtype, value.is_cpu
+    if isinstance(value, list):
+        return tuple(map(_outline, value))
+    # A float's value seldom decides, and may differ on every call.
+    return float if type(value) is float else (type(value), value)
+
+
+def _first_lane(tensor: Tensor) -> Tensor:
+    """A copy, since the op may write to it."""
+    tensor, dims = internals.peel(tensor)
+    for dim in dims:
+        if tensor.shape[dim] == 0:
+            raise _NoLane
+        tensor = tensor.select(dim, 0)
+    return tensor.detach().clone()

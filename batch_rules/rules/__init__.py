@@ -1,0 +1,22 @@
+"""One module per family of operators. Importing one declares its rules."""
+
+from batch_rules.registry import RULES
+from batch_rules.rules import (  # noqa: F401
+    attention,
+    checked,
+    composite,
+    distances,
+    embedding,
+    histograms,
+    indexing,
+    linalg,
+    losses,
+    normalization,
+    pointwise,
+    pooling,
+    recurrent,
+    sampling,
+    views,
+)
+
+__all__ = ["RULES"]

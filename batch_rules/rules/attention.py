@@ -1,0 +1,102 @@
+"""Attention: the CPU flash kernel, and the fused layers that modules use in eval mode."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batch_rules.registry import batches, precedes
+from batch_rules.shapes import aten, eager, fold, is_beyond_one_backward, unfold, with_rank
+
+Stock = Callable[..., Any]
+_FLASH = "aten::_scaled_dot_product_flash_attention_for_cpu"
+_KEY_PADDING = 1  # the mask_type of a mask shaped (samples, keys)
+
+
+def _rows_dense(batch: Tensor) -> Tensor:
+    """Folded, with a last stride of 1: the kernel assumes that, and is silently wrong without."""
+    folded = fold(batch)
+    return folded if folded.stride(-1) == 1 else folded.clone(memory_format=torch.contiguous_format)
+
+
+def flash(name: str) -> None:
+    op = eager(name)
+
+    @batches(name)
+    def rule(*args: Any) -> tuple[Tensor, ...]:
+        *tensors, dropout_p, is_causal, mask, scale = args
+        lanes, samples = tensors[0].shape[:2]
+        if mask is not None:
+            mask = _rows_dense(with_rank(mask, 5).expand(-1, samples, -1, -1, -1))
+        outputs = op(*map(_rows_dense, tensors), dropout_p, is_causal, mask, scale)
+        return tuple(unfold(output, lanes) for output in outputs)
+
+
+flash(_FLASH)
+flash(f"{_FLASH}_backward")
+
+
+@precedes("aten::scaled_dot_product_attention")
+def attention(
+    stock: Stock, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, *options: Any
+) -> Tensor:
+    """The plain formula, for the derivatives that the fused kernels have no formula for."""
+    if not is_beyond_one_backward():
+        return stock(query, key, value, attn_mask, *options)
+    dropout_p, is_causal, scale, enable_gqa = options
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
+    return aten._scaled_dot_product_attention_math(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )[0]
+
+
+def _multi_head(
+    inputs: tuple[Tensor, ...], heads: int, weights: Any, mask: Tensor | None, mask_type: int | None
+) -> tuple[Tensor, Tensor]:
+    """The output and each head's attention. Any entry of the mask but 0 hides a key."""
+    qkv_weight, qkv_bias, out_weight, out_bias = weights
+    query, key, value = (
+        F.linear(x, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for x, weight, bias in zip(inputs, qkv_weight.chunk(3), qkv_bias.chunk(3))
+    )
+    scores = query * query.shape[-1] ** -0.5 @ key.mT
+    if mask is not None:
+        hidden = mask[:, None, None] if mask_type == _KEY_PADDING and mask.dim() == 2 else mask
+        scores = scores.masked_fill(hidden != 0, -torch.inf)
+    shares = scores.softmax(-1)
+    return F.linear((shares @ value).transpose(1, 2).flatten(2), out_weight, out_bias), shares
+
+
+@precedes("aten::_native_multi_head_attention")
+def multi_head_attention(stock: Stock, *args: Any) -> tuple[Tensor, Tensor | None]:
+    query, key, value, _, heads, *weights, mask, needs_shares, averages, mask_type = args
+    if query.is_nested:
+        return stock(*args)
+    output, shares = _multi_head((query, key, value), heads, weights, mask, mask_type)
+    if not needs_shares:
+        return output, None
+    return output, shares.mean(1) if averages else shares
+
+
+@precedes("aten::_transformer_encoder_layer_fwd")
+def encoder_layer(stock: Stock, x: Tensor, *args: Any) -> Tensor:
+    if x.is_nested:
+        return stock(x, *args)
+    width, heads, *attention_weights, uses_gelu, norm_first, eps = args[:9]
+    norms, expand, contract, (mask, mask_type) = args[9:13], args[13:15], args[15:17], args[17:]
+
+    def attend(x: Tensor) -> Tensor:
+        return _multi_head((x, x, x), heads, attention_weights, mask, mask_type)[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, *expand)), *contract)
+
+    for block, (weight, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
+        if norm_first:
+            x = x + block(F.layer_norm(x, (width,), weight, bias, eps))
+        else:
+            x = F.layer_norm(x + block(x), (width,), weight, bias, eps)
+    return x

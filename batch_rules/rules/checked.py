@@ -1,0 +1,31 @@
+"""Rules of torch's that compute rightly, but accept invalid calls or return another dtype.
+
+Every kernel here first probes the eager op, which is all that these need.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from batch_rules.registry import precedes, wraps
+
+_PRODUCTS = "addbmm addmm addmv addr baddbmm bmm dot inner linalg_vecdot mv tensordot vdot"
+_POINTWISE = "addcdiv addcmul clamp.Tensor complex heaviside polar where.self"
+_LAYERS = (
+    "convolution max_pool1d native_group_norm native_layer_norm nll_loss_forward "
+    "nll_loss2d_forward prelu"
+)
+_LINALG = "linalg_householder_product linalg_lstsq pinverse tril triu"
+_SHAPES = "constant_pad_nd expand expand_copy"
+_RANGES = " ".join(
+    f"{name}.{ends}"
+    for name in ("linspace", "logspace")
+    for ends in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
+)
+_NAMES = " ".join([_PRODUCTS, _POINTWISE, _LAYERS, _LINALG, _SHAPES, _RANGES]).split()
+
+
+# torch decomposes these two before any batching rule could see them.
+@precedes("aten::linear", "aten::binary_cross_entropy_with_logits")
+@wraps(*(f"aten::{name}" for name in _NAMES))
+def as_torch_does(stock: Callable[..., Any], *args: Any) -> Any:
+    return stock(*args)

@@ -1,0 +1,65 @@
+"""Embedding bags."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from batch_rules.registry import decomposes, precedes
+
+_SUM, _MEAN, _MAX = range(3)
+_KERNELS = ["", "_forward_only", "_backward", "_per_sample_weights_backward"]
+
+
+@precedes(
+    "aten::embedding_bag.padding_idx", avoids=[f"aten::_embedding_bag{part}" for part in _KERNELS]
+)
+def embedding_bag(
+    stock: Callable[..., tuple],
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int | None,
+) -> tuple:
+    """Looks the rows up and reduces them by bag. Gradients are dense.
+
+    Of the other three outputs, which only the kernel's own backward reads, the last is empty.
+    """
+    if scale_grad_by_freq or indices.dim() != 1:
+        options = mode, sparse, per_sample_weights, include_last_offset, padding_idx
+        return stock(weight, indices, offsets, scale_grad_by_freq, *options)
+    count = len(offsets) - include_last_offset
+    positions = torch.arange(len(indices), dtype=offsets.dtype, device=indices.device)
+    bags = torch.searchsorted(offsets.contiguous(), positions, right=True) - 1
+    if padding_idx is not None:
+        bags = bags.where(indices != padding_idx % len(weight), count)
+    rows = torch.embedding(weight, indices)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights[:, None]
+    # One bag more than asked for takes the padding, and whatever lies beyond the last offset.
+    bins = torch.zeros(count + 1, weight.shape[1], dtype=weight.dtype, device=weight.device)
+    sizes = torch.zeros_like(bins[:, 0], dtype=bags.dtype).scatter_add(0, bags, torch.ones_like(bags))
+    places = bags[:, None].expand(rows.shape)
+    if mode == _MAX:
+        # From -inf, since even an excluded start shares the gradient in a tie.
+        reduced = (bins - torch.inf).scatter_reduce(0, places, rows, "amax")
+        reduced = reduced.where(sizes[:, None] > 0, 0)
+    else:
+        reduced = bins.scatter_add(0, places, rows)
+    if mode == _MEAN:
+        reduced = reduced / sizes.clamp(min=1)[:, None]
+    return reduced[:count], bags, sizes[:count], bags[:0]
+
+
+@decomposes("aten::embedding_renorm_")
+def embedding_renorm_(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    is_used = torch.zeros(len(weight), dtype=torch.bool, device=weight.device)
+    is_used = is_used.scatter(0, indices.flatten().long(), True)
+    norms = torch.linalg.vector_norm(weight, norm_type, 1)
+    factors = torch.where(is_used & (norms > max_norm), max_norm / (norms + 1e-7), 1)
+    return weight.mul_(factors[:, None])

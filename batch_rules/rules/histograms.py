@@ -1,0 +1,108 @@
+"""Counting values into bins, and hashing them."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from math import prod
+
+import torch
+from torch import Tensor
+
+from batch_rules import internals
+from batch_rules.registry import batches, decomposes, wraps
+from batch_rules.shapes import as_rows, aten, shifted
+
+Range = Sequence[float] | None
+
+
+def _totals(places: Tensor, weights: Tensor, size: int) -> Tensor:
+    return torch.zeros(size, dtype=weights.dtype, device=places.device).scatter_add(0, places, weights)
+
+
+@wraps("aten::bincount")
+def bincount(stock: Callable[..., Tensor], x: Tensor, weights: Tensor | None, minlength: int) -> Tensor:
+    """Only where `minlength` fixes the length. Beyond that it depends on each lane's data."""
+    with internals.outside_transforms():
+        values, _ = internals.peel(x)
+        is_fixed = not internals.is_tracing() and bool(((values >= 0) & (values < minlength)).all())
+    if not is_fixed:
+        return stock(x, weights, minlength)
+    places = x.long()
+    if weights is not None and not weights.is_floating_point():
+        weights = weights.double()
+    return _totals(places, torch.ones_like(places) if weights is None else weights, minlength)
+
+
+@batches("aten::histc")
+def histc(x: Tensor, bins: int, min: float, max: float) -> Tensor:
+    rows = as_rows(x.detach())
+    low: Tensor | float = min
+    high: Tensor | float = max
+    if min == max and rows.shape[1]:
+        least, most = rows.aminmax(dim=1, keepdim=True)
+        low, high = least - (least == most).int(), most + (least == most).int()
+    places = ((rows - low) * bins / (high - low)).long().clamp(0, bins - 1)
+    inside = ((rows >= low) & (rows <= high)).to(x.dtype)
+    return inside.new_zeros(len(rows), bins).scatter_add(1, places, inside)
+
+
+def _even_edges(values: Tensor, bins: int, bounds: Range) -> Tensor:
+    if bounds is None and values.numel():
+        low, high = values.amin(), values.amax()
+    else:
+        low, high = torch.tensor(bounds or (0, 1), dtype=values.dtype, device=values.device)
+    margin = 0.5 * (low == high).to(values.dtype)
+    steps = torch.linspace(0, 1, bins + 1, dtype=values.dtype, device=values.device)
+    return torch.lerp(low - margin, high + margin, steps)
+
+
+def _histogram(
+    columns: Sequence[Tensor], edges: Sequence[Tensor], weight: Tensor | None, density: bool
+) -> Tensor:
+    counts = [len(each) - 1 for each in edges]
+    weights = torch.ones_like(columns[0]) if weight is None else weight.flatten()
+    places = torch.zeros_like(columns[0], dtype=torch.long)
+    for values, each, count in zip(columns, edges, counts):
+        found = torch.searchsorted(each.contiguous(), values.contiguous(), right=True)
+        places = places * count + (found - 1).clamp(0, count - 1)
+        weights = weights.where((values >= each[0]) & (values <= each[-1]), 0)
+    totals = _totals(places, weights, prod(counts)).view(counts)
+    if not density:
+        return totals
+    volumes = reduce(lambda a, b: a[..., None] * b, [each.diff() for each in edges])
+    return totals / totals.sum() / volumes
+
+
+@decomposes("aten::histogram.bins_tensor")
+def histogram(x: Tensor, bins: Tensor, weight: Tensor | None, density: bool) -> tuple[Tensor, Tensor]:
+    return _histogram([x.flatten()], [bins], weight, density), bins.clone()
+
+
+@decomposes("aten::histogram.bin_ct")
+def even_histogram(
+    x: Tensor, bins: int, range: Range, weight: Tensor | None, density: bool
+) -> tuple[Tensor, Tensor]:
+    return histogram(x, _even_edges(x, bins, range), weight, density)
+
+
+@decomposes("aten::histogramdd", "aten::histogramdd.int_bins", "aten::histogramdd.TensorList_bins")
+def histogramdd(
+    x: Tensor, bins: int | list, range: Range, weight: Tensor | None, density: bool
+) -> tuple[Tensor, list[Tensor]]:
+    columns = x.flatten(0, -2).unbind(1)
+    edges = [
+        each.clone()
+        if isinstance(each, Tensor)
+        else _even_edges(values, each, range and range[2 * i : 2 * i + 2])
+        for i, (values, each) in enumerate(
+            zip(columns, [bins] * len(columns) if isinstance(bins, int) else bins)
+        )
+    ]
+    return _histogram(columns, edges, weight, density), edges
+
+
+@batches("aten::hash_tensor")
+def hash_tensor(x: Tensor, dim: list[int], keepdim: bool, mode: int) -> Tensor:
+    if x.dim() == 1:
+        return aten.hash_tensor(x[:, None], [1], mode=mode)
+    dims = [shifted(d, x) for d in dim or range(x.dim() - 1)]
+    return aten.hash_tensor(x, dims, keepdim=keepdim, mode=mode)

@@ -1,0 +1,142 @@
+"""Reading and writing at indices and masks."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batch_rules.registry import batches, decomposes, precedes, wraps
+from batch_rules.shapes import as_rows, aten, shifted
+
+Stock = Callable[..., Tensor]
+
+
+def _from_the_front(index: Tensor, size: int) -> Tensor:
+    return torch.where(index < 0, index + size, index)
+
+
+@precedes("aten::index_fill.int_Tensor")
+def index_fill(stock: Stock, x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
+    """torch's rule gives all lanes one value, and its backward needs `unique`."""
+    size = x.shape[dim] if x.dim() else 1
+    chosen = torch.zeros(size, dtype=torch.bool, device=x.device)
+    chosen = chosen.scatter(0, _from_the_front(index.flatten(), size), True)
+    shape = [size if d == dim % x.dim() else 1 for d in range(x.dim())]
+    return torch.where(chosen.view(shape), value.to(x.device, x.dtype), x)
+
+
+@wraps("aten::index_select", "aten::index_add", "aten::index_copy")
+def with_index_vector(stock: Stock, x: Tensor, dim: int, index: Tensor, *args: Any) -> Tensor:
+    """torch's rules take the lanes of a 0-d index for its entries."""
+    return stock(x, dim, index if index.dim() else index[None], *args)
+
+
+@batches("aten::index_reduce")
+def index_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
+) -> Tensor:
+    """Lays the lanes end to end along `dim`."""
+    dim = shifted(dim, x)
+    target, source = ((t if t.dim() > 1 else t[:, None]).movedim(dim, 1) for t in (x, source))
+    lanes, size = target.shape[:2]
+    index = as_rows(index)
+    starts = torch.arange(lanes, device=index.device)[:, None] * size
+    # An index beyond its lane must stay out of range, not land in the next lane.
+    places = torch.where((index >= 0) & (index < size), index + starts, -1).flatten()
+    joined = target.flatten(0, 1).index_reduce(
+        0, places, source.flatten(0, 1), reduce, include_self=include_self
+    )
+    return joined.view(target.shape).movedim(1, dim).reshape(x.shape)
+
+
+@batches("aten::take")
+def take(x: Tensor, index: Tensor) -> Tensor:
+    rows = as_rows(x)
+    return rows.gather(1, _from_the_front(as_rows(index), rows.shape[1])).view(index.shape)
+
+
+@batches("aten::put")
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    rows = as_rows(x)
+    scatter = rows.scatter_add if accumulate else rows.scatter
+    return scatter(1, _from_the_front(as_rows(index), rows.shape[1]), as_rows(source)).view(x.shape)
+
+
+@precedes("aten::take_along_dim")
+def take_along_dim(stock: Stock, x: Tensor, indices: Tensor, dim: int | None) -> Tensor:
+    """torch flattens with `view`, which a batch dim in the middle defeats."""
+    return stock(x.flatten(), indices.flatten(), 0) if dim is None else stock(x, indices, dim)
+
+
+def _ranks_in(mask: Tensor) -> Tensor:
+    """1, 2, 3 and so on where the flattened mask is set, and 0 elsewhere."""
+    return mask.flatten().cumsum(0) * mask.flatten()
+
+
+@decomposes("aten::masked_scatter")
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    values = torch.cat([source.new_zeros(1), source.flatten()]).gather(0, _ranks_in(mask))
+    return torch.where(mask, values.view(x.shape), x)
+
+
+@decomposes("aten::masked_scatter_backward")
+def masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: list[int]) -> Tensor:
+    grad, mask = torch.broadcast_tensors(grad, mask)
+    gathered = grad.new_zeros(1 + prod(sizes)).scatter_add(0, _ranks_in(mask), grad.flatten())
+    return gathered[1:].view(sizes)
+
+
+@decomposes("aten::masked_select_backward", repairs=True)
+def masked_select_backward(grad: Tensor, input: Tensor, mask: Tensor) -> Tensor:
+    return masked_scatter(torch.zeros_like(input), mask, grad)
+
+
+@decomposes("aten::nonzero_static")
+def nonzero_static(x: Tensor, size: int, fill_value: int) -> Tensor:
+    counts = (x.flatten() != 0).cumsum(0)
+    places = torch.searchsorted(counts, torch.arange(1, size + 1, device=x.device))[:, None]
+    strides = [max(1, prod(x.shape[d + 1 :])) for d in range(x.dim())]
+    sizes = [max(1, n) for n in x.shape]
+    divisors, moduli = (torch.tensor(v, dtype=torch.long, device=x.device) for v in (strides, sizes))
+    return torch.where(places < x.numel(), places // divisors % moduli, fill_value)
+
+
+@decomposes("aten::searchsorted.Scalar")
+def searchsorted(sequence: Tensor, self: float, *options: Any) -> Tensor:
+    out_int32, right, side, sorter = options
+    value = torch.full((1,), self, dtype=torch.result_type(sequence, self), device=sequence.device)
+    found = torch.searchsorted(
+        sequence, value, out_int32=out_int32, right=right, side=side, sorter=sorter
+    )
+    return found[0]
+
+
+@decomposes("aten::isin.Tensor_Tensor", repairs=True)
+def isin(elements: Tensor, test_elements: Tensor, assume_unique: bool, invert: bool) -> Tensor:
+    if not test_elements.numel():
+        return torch.full_like(elements, invert, dtype=torch.bool)
+    # NaN would upset the search, and equals nothing anyway.
+    known = test_elements.flatten()
+    ordered = known.where(known == known, known.nan_to_num(-torch.inf).amax()).sort().values
+    places = torch.searchsorted(ordered, elements.flatten()).clamp(max=len(ordered) - 1)
+    found = (ordered.gather(0, places) == elements.flatten()) & (known == known).any()
+    return (found != invert).view(elements.shape)
+
+
+@batches("aten::segment_reduce")
+def segment_reduce(
+    data: Tensor, reduce: str, lengths: Tensor, indices: None, offsets: Tensor, axis: int, *rest: Any
+) -> Tensor:
+    unsafe, initial = rest
+    segments = {"lengths": lengths, "offsets": offsets, "axis": shifted(axis, data)}
+    return aten.segment_reduce(data, reduce, **segments, unsafe=unsafe, initial=initial)
+
+
+@batches("aten::_segment_reduce_backward")
+def segment_reduce_backward(grad: Tensor, output: Tensor, data: Tensor, *rest: Any) -> Tensor:
+    reduce, lengths, offsets, axis, initial = rest
+    segments = {"lengths": lengths, "offsets": offsets, "axis": shifted(axis, data)}
+    return aten._segment_reduce_backward(grad, output, data, reduce, **segments, initial=initial)

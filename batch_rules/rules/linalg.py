@@ -1,0 +1,68 @@
+"""Linear algebra, which takes leading batch dims already."""
+
+from collections.abc import Callable
+from string import ascii_letters
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batch_rules.registry import batches, decomposes, wraps
+from batch_rules.shapes import aligned, aten, eager, with_rank
+
+
+@batches("aten::linalg_lu")
+def lu(A: Tensor, pivot: bool) -> tuple[Tensor, ...]:
+    P, L, U = torch.linalg.lu(A, pivot=pivot)
+    return P if pivot else P[None], L, U  # without pivoting, P is one empty vector
+
+
+@batches("aten::ormqr")
+def ormqr(*args: Any) -> Tensor:
+    return aten.ormqr(*args)
+
+
+def solve_from_factors(name: str, repairs: bool) -> None:
+    op = eager(name)
+
+    @batches(name, repairs=repairs)
+    def rule(factors: Tensor, pivots: Tensor, B: Tensor, *options: bool) -> Tensor:
+        factors, B = aligned(factors, B)
+        pivots = with_rank(pivots, B.dim() - 1)
+        # The kernel trusts the strides of dims of size 1, which `contiguous` leaves as they are.
+        return op(factors, pivots.clone(memory_format=torch.contiguous_format), B, *options)
+
+
+solve_from_factors("aten::linalg_ldl_solve", repairs=False)
+solve_from_factors("aten::linalg_lu_solve", repairs=True)
+
+
+@batches("aten::_linalg_solve_ex", repairs=True, broadcasts=True)
+def solve(A: Tensor, B: Tensor, left: bool, check_errors: bool) -> tuple[Tensor, ...]:
+    """Whether B holds vectors must be told from a lane's shapes, not the batch's."""
+    holds_vectors = B.dim() == 2 or B.shape[1:] == A.shape[1:-1]
+    operands = aligned(A, B[..., None] if holds_vectors else B)
+    X, LU, pivots, info = aten._linalg_solve_ex(*operands, left=left, check_errors=check_errors)
+    return (
+        X.squeeze(-1) if holds_vectors else X,
+        LU.reshape(A.shape),
+        pivots.reshape(A.shape[:-1]),
+        info.reshape(A.shape[:-2]),
+    )
+
+
+@wraps("aten::linalg_pinv.atol_rtol_tensor")
+def pinv(stock: Callable[..., Tensor], x: Tensor, *options: Any) -> Tensor:
+    """For an empty matrix, torch's rule takes a result without lanes for a batch."""
+    return stock(x, *options) if x.numel() else x.mT.clone()
+
+
+@decomposes("aten::_trilinear")
+def trilinear(i1: Tensor, i2: Tensor, i3: Tensor, *dims: Any) -> Tensor:
+    *missing, summed, _ = dims
+    rank = i1.dim() + len(missing[0])
+
+    def letters_but(left_out: list[int]) -> str:
+        return "".join(ascii_letters[d] for d in range(rank) if d not in [i % rank for i in left_out])
+
+    return torch.einsum(f"{','.join(map(letters_but, missing))}->{letters_but(summed)}", i1, i2, i3)

@@ -1,0 +1,120 @@
+"""Losses, which must reduce each lane apart."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batch_rules import internals
+from batch_rules.registry import batches, overload, precedes
+from batch_rules.shapes import MEAN, NONE, aligned, as_rows, aten, eager, fold, unfold
+
+
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    if reduction == NONE:
+        return losses
+    return as_rows(losses).mean(1) if reduction == MEAN else as_rows(losses).sum(1)
+
+
+def _reduction_at(name: str) -> int:
+    return [a.name for a in internals.arguments_of(overload(name))].index("reduction")
+
+
+def _broadcast(values: list[Any]) -> list[Any]:
+    values = aligned(*values)
+    tensors = iter(torch.broadcast_tensors(*(v for v in values if isinstance(v, Tensor))))
+    return [next(tensors) if isinstance(value, Tensor) else value for value in values]
+
+
+def elementwise_loss(name: str, repairs: bool) -> None:
+    """torch's own rules fail when two vmaps batch one argument each."""
+    op, at = eager(name), _reduction_at(name)
+
+    @batches(name, repairs=repairs, broadcasts=True)
+    def rule(*args: Any) -> Tensor:
+        return _reduced(op(*_broadcast([*args[:at], NONE, *args[at + 1 :]])), args[at])
+
+
+def elementwise_loss_backward(name: str, repairs: bool) -> None:
+    op, at = eager(name), _reduction_at(name)
+
+    @batches(name, repairs=repairs, broadcasts=True)
+    def rule(*args: Any) -> Tensor:
+        grads = op(*_broadcast([*args[:at], NONE, *args[at + 1 :]]))
+        return grads / prod(args[1].shape[1:]) if args[at] == MEAN else grads
+
+
+for _name in ("binary_cross_entropy", "huber_loss", "mse_loss", "smooth_l1_loss"):
+    elementwise_loss(f"aten::{_name}", repairs=True)
+elementwise_loss("aten::soft_margin_loss", repairs=False)
+elementwise_loss_backward("aten::soft_margin_loss_backward", repairs=False)
+
+
+@precedes("aten::multi_margin_loss", avoids=["aten::multi_margin_loss_backward"])
+def multi_margin_loss(
+    stock: Callable[..., Tensor],
+    x: Tensor,
+    target: Tensor,
+    p: int,
+    margin: float,
+    weight: Tensor | None,
+    reduction: int,
+) -> Tensor:
+    scores, labels = torch.atleast_2d(x), target.reshape(-1, 1)
+    hinges = (scores - scores.gather(1, labels) + margin).relu().scatter(1, labels, 0)
+    losses = (hinges if p == 1 else hinges.square()).mean(1)
+    if weight is not None:
+        losses = losses * weight.flatten().gather(0, labels[:, 0])
+    if reduction == NONE:
+        return losses if x.dim() == 2 else losses.reshape(target.shape)
+    return losses.mean() if reduction == MEAN else losses.sum()
+
+
+def _samples(batch: Tensor, like: Tensor) -> Tensor:
+    """One row per sample of every lane."""
+    return fold(batch) if like.dim() == 3 else as_rows(batch)
+
+
+@batches("aten::multilabel_margin_loss_forward")
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    losses, is_target = aten.multilabel_margin_loss_forward(_samples(x, x), _samples(target, x), NONE)
+    losses = unfold(losses, len(x)) if x.dim() == 3 else losses
+    return _reduced(losses, reduction), is_target.view(target.shape)
+
+
+@batches("aten::multilabel_margin_loss_backward")
+def multilabel_margin_loss_backward(
+    grad: Tensor, self: Tensor, target: Tensor, reduction: int, is_target: Tensor
+) -> Tensor:
+    count = self.shape[1] if self.dim() == 3 else 1
+    grads = as_rows(grad / count if reduction == MEAN else grad).expand(-1, count).flatten()
+    x, target, is_target = (_samples(batch, self) for batch in (self, target, is_target))
+    return aten.multilabel_margin_loss_backward(grads, x, target, NONE, is_target).view(self.shape)
+
+
+def _ctc_arguments(log_probs: Tensor, targets: Tensor, *lengths: Tensor | list[int]) -> list[Any]:
+    """The lanes' sequences side by side."""
+    if targets.dim() == 2 and isinstance(lengths[1], Tensor):
+        # Each lane's targets lie end to end, so one that fell short would shift the next's.
+        fits, _ = internals.peel(lengths[1].sum(1) == targets.shape[1])
+        with internals.outside_transforms():
+            if not fits.all():
+                raise RuntimeError("ctc_loss: target_lengths must add up to the length of targets")
+    lanes = len(log_probs)
+    folded = [fold(each) if isinstance(each, Tensor) else each * lanes for each in lengths]
+    return [log_probs.movedim(0, 1).flatten(1, 2), fold(targets), *folded]
+
+
+@batches("aten::_ctc_loss", "aten::_ctc_loss.Tensor")
+def ctc_loss(*args: Any) -> tuple[Tensor, ...]:
+    outputs = aten._ctc_loss(*_ctc_arguments(*args[:4]), *args[4:])
+    return tuple(unfold(output, len(args[0])) for output in outputs)
+
+
+@batches("aten::_ctc_loss_backward", "aten::_ctc_loss_backward.Tensor")
+def ctc_loss_backward(grad: Tensor, log_probs: Tensor, *rest: Any) -> Tensor:
+    problem = _ctc_arguments(log_probs, *rest[:3])
+    grads = aten._ctc_loss_backward(fold(grad), *problem, *map(fold, rest[3:5]), *rest[5:])
+    return grads.unflatten(1, (len(grad), grad.shape[1])).movedim(1, 0)

@@ -1,0 +1,53 @@
+"""Ops that treat each element alone, and in-place forms of ops that have a rule."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batch_rules.registry import batches, decomposes
+from batch_rules.shapes import aligned, eager
+
+_POLYNOMIALS = [
+    *(f"{shift}chebyshev_polynomial_{kind}" for shift in ("", "shifted_") for kind in "tuvw"),
+    *("hermite_polynomial_h", "hermite_polynomial_he"),
+    *("laguerre_polynomial_l", "legendre_polynomial_p"),
+]
+
+
+def pointwise(name: str) -> None:
+    op = eager(name)
+
+    @batches(name, broadcasts=True)
+    def rule(*args: Any) -> Tensor:
+        return op(*aligned(*args))
+
+
+def in_place(name: str) -> None:
+    op = eager(name.replace("_.", ".").removesuffix("_"))
+
+    @decomposes(name)
+    def rule(x: Tensor, *args: Any) -> Tensor:
+        # The op's backward may need x as it was. copy_ refuses if x is not batched.
+        return x.copy_(op(x.clone(), *args))
+
+
+for _name in ("_conj_physical", "fill.Scalar", "isclose", "special_airy_ai", "special_log_ndtr"):
+    pointwise(f"aten::{_name}")
+for _name in _POLYNOMIALS:
+    for _variant in ("", ".x_scalar", ".n_scalar"):
+        pointwise(f"aten::special_{_name}{_variant}")
+for _name in ("index_reduce_", "lerp_.Tensor", "masked_fill_.Tensor", "masked_scatter_", "tril_", "triu_"):
+    in_place(f"aten::{_name}")
+
+
+@decomposes("aten::masked_fill.Tensor")
+def masked_fill(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    return torch.where(mask, value.to(x.device, x.dtype), x)
+
+
+@decomposes("aten::renorm")
+def renorm(x: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    others = [d for d in range(x.dim()) if d != dim % x.dim()]
+    norms = torch.linalg.vector_norm(x, p, others, keepdim=True)
+    return x * torch.where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)

@@ -1,0 +1,106 @@
+"""Views, copies of views, and their inverses."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batch_rules.registry import batches, decomposes, wraps
+from batch_rules.shapes import aten, eager, shifted
+
+Stock = Callable[..., Tensor]
+
+
+def copy_of_view(name: str) -> None:
+    view = eager(name.replace("_copy", ""))
+
+    @decomposes(name)
+    def rule(*args: Any) -> Tensor:
+        return view(*args).clone(memory_format=torch.contiguous_format)
+
+
+for _name in (
+    *("permute_copy", "squeeze_copy", "squeeze_copy.dim", "squeeze_copy.dims"),
+    *("t_copy", "transpose_copy.int", "unsqueeze_copy"),
+):
+    copy_of_view(f"aten::{_name}")
+
+
+@batches("aten::unfold_backward")
+def unfold_backward(grad: Tensor, input_sizes: list[int], dim: int, size: int, step: int) -> Tensor:
+    if not input_sizes:
+        return grad.sum(1)
+    dim = dim % len(input_sizes) + 1
+    return aten.unfold_backward(grad, [len(grad), *input_sizes], dim, size, step)
+
+
+@batches("aten::select_scatter", repairs=True)
+def select_scatter(x: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    return x.contiguous().select_scatter(src, shifted(dim, x), index)
+
+
+@batches("aten::slice_scatter", repairs=True)
+def slice_scatter(x: Tensor, src: Tensor, dim: int, *bounds: int | None) -> Tensor:
+    return aten.slice_scatter(x.contiguous(), src, shifted(dim, x), *bounds)
+
+
+@decomposes("aten::as_strided_scatter", repairs=True)
+def as_strided_scatter(
+    x: Tensor, src: Tensor, size: list[int], stride: list[int], storage_offset: int | None
+) -> Tensor:
+    """Takes each lane as stored contiguously, since a lane has no storage of its own."""
+    places = torch.arange(x.numel(), device=x.device).as_strided(size, stride, storage_offset)
+    return x.flatten().scatter(0, places.flatten(), src.flatten().to(x.dtype)).view(x.shape)
+
+
+@decomposes("aten::_chunk_cat")
+def chunk_cat(tensors: list[Tensor], dim: int, num_chunks: int) -> Tensor:
+    dim %= tensors[0].dim()
+
+    def chunks(x: Tensor) -> Tensor:
+        padding = [0, 0] * (x.dim() - dim - 1) + [0, -x.shape[dim] % num_chunks]
+        return aten.constant_pad_nd(x, padding).reshape(*x.shape[:dim], num_chunks, -1)
+
+    return torch.cat([chunks(x) for x in tensors], dim + 1)
+
+
+@wraps("aten::flip", "aten::roll")
+def rearrange(stock: Stock, x: Tensor, *args: Any) -> Tensor:
+    """With no dims to act on, torch's rules act on the lanes."""
+    return stock(x, *args) if x.dim() else x.clone()
+
+
+@wraps("aten::_to_copy")
+def to_copy(stock: Stock, x: Tensor, *options: Any) -> Tensor:
+    """A batch cannot be channels-last, and the values do not depend on it."""
+    *others, memory_format = options
+    is_channels_last = memory_format in (torch.channels_last, torch.channels_last_3d)
+    return stock(x, *others, None if is_channels_last else memory_format)
+
+
+def _refuse(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"Batching rule not implemented for {name}: it would rearrange memory that lanes share. "
+        "Use reshape or slicing."
+    )
+
+
+@wraps("aten::resize_")
+def resize_(stock: Stock, x: Tensor, size: list[int], memory_format: Any) -> Tensor:
+    """torch's rule resizes the whole batch, which moves data between lanes unless none is lost."""
+    if x.numel() not in (0, prod(size)) and prod(size):
+        raise _refuse("aten::resize_ to another number of elements")
+    return stock(x, size, memory_format)
+
+
+@decomposes("aten::resize_as_")
+def resize_as_(x: Tensor, the_template: Tensor, memory_format: Any) -> Tensor:
+    return x.resize_(the_template.shape, memory_format=memory_format)
+
+
+@decomposes("aten::as_strided_")
+def as_strided_(x: Tensor, *geometry: Any) -> Tensor:
+    """The fallback restrides a temporary and returns x unchanged."""
+    raise _refuse("aten::as_strided_")
