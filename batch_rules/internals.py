@@ -39,6 +39,7 @@ FRONT = "FuncTorchDynamicLayerFrontMode"
 
 below_this_level = partial(_ExcludeDispatchKeyGuard, DispatchKeySet(DispatchKey.FuncTorchBatched))
 is_autocast_on = _is_any_autocast_enabled
+_VMAP_MODE = DispatchKeySet(DispatchKey.FuncTorchVmapMode)
 _Transform = _functorch.TransformType
 
 
@@ -80,8 +81,18 @@ def derivative_modes() -> list[str]:
 
 @contextmanager
 def outside_transforms() -> Iterator[None]:
-    with _DisableFuncTorch(), torch.no_grad():
+    with _DisableFuncTorch(), _ExcludeDispatchKeyGuard(_VMAP_MODE), torch.no_grad():
         yield
+
+
+@contextmanager
+def without_fallback() -> Iterator[None]:
+    was_enabled = _functorch._is_vmap_fallback_enabled()
+    _functorch._set_vmap_fallback_enabled(False)
+    try:
+        yield
+    finally:
+        _functorch._set_vmap_fallback_enabled(was_enabled)
 
 
 def peel(tensor: Tensor) -> tuple[Tensor, list[int]]:

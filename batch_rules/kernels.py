@@ -1,6 +1,7 @@
 """Makes a dispatcher kernel from a rule."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -25,7 +26,7 @@ def kernel_for(rule: Rule) -> Callable[..., Any]:
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         values = convention.flatten(args, kwargs)
         if internals.is_autocast_on():
-            return _under_autocast(partial(run, keys), values, probe)
+            return _under_autocast(rule, partial(run, keys), values, probe)
         dtypes = probe.output_dtypes(values, None)
         return _cast(run(keys, values), dtypes)
 
@@ -58,6 +59,8 @@ def _on_batches(rule: Rule, eager: Callable[..., Any], values: list[Any]) -> Any
                     size = batch.shape[0]
         if size is None:  # only an outer vmap batches them
             return eager(*values)
+        if size == 0 and not rule.repairs:
+            raise RuntimeError(f"Batching rule not implemented for {rule.name} with no lanes")
         for index in unbatched:
             value = values[index]
             values[index] = value[None] if rule.broadcasts else value.expand(size, *value.shape)
@@ -81,17 +84,23 @@ def _cast(output: Any, dtypes: Dtypes) -> Any:
     return tuple(_cast(y, (dtype,)) if dtype else y for y, dtype in zip(output, dtypes))
 
 
-def _under_autocast(run: Callable[[list[Any]], Any], values: list[Any], probe: Probe) -> Any:
-    """Autocast looks at the ops that a rule calls, which are not the op that the user called."""
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    device = tensors[0].device.type if tensors else "cpu"
+def _under_autocast(rule: Rule, run: Callable[[list[Any]], Any], values: list[Any], probe: Probe) -> Any:
+    """Autocast would look at the ops that the rule calls, not at the op that the user called."""
+    device = next((value.device.type for value in values if isinstance(value, Tensor)), "cpu")
     if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
         dtypes = probe.output_dtypes(values, None)
         return _cast(run(values), dtypes)
-    low = torch.get_autocast_dtype(device)
-    dtypes = probe.output_dtypes(values, low)
-    if dtypes[:1] != (torch.float32,):
+    dtypes = probe.output_dtypes(values, torch.get_autocast_dtype(device))
+    if rule.kind is Kind.PRECEDES or not dtypes:  # those rules call what the eager op does
         return _cast(run(values), dtypes)
-    values = [v.float() if isinstance(v, Tensor) and v.dtype is low else v for v in values]
     with torch.autocast(device, enabled=False):
+        is_recast = True
+        with suppress(RuntimeError):
+            is_recast = probe.output_dtypes(values, None) != dtypes
+        if is_recast:
+            values = [v.to(dtypes[0]) if _is_eligible(v) else v for v in values]
         return _cast(run(values), dtypes)
+
+
+def _is_eligible(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < 8

@@ -30,7 +30,8 @@ def _with_a_stand_in_lane(
     """
     for fill in (0, 1) if size == 0 else ():
         padded = [x if d is None else _with_lane(x, d, fill) for x, d in zip(args, in_dims)]
-        with suppress(Exception):
+        # An op in the fallback may have a shape that depends on the made-up data.
+        with suppress(Exception), internals.without_fallback():
             full = flat_vmap(func, 1, in_dims, padded, structure, out_dims, randomness, **kwargs)
             return _without_lane(full, out_dims)
     return flat_vmap(func, size, in_dims, args, structure, out_dims, randomness, **kwargs)

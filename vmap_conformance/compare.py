@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vmap_conformance.internals.pytree import tree_flatten, tree_leaves
+from vmap_conformance.internals.pytree import same_structure, tree_leaves
 from vmap_conformance.ops.op import dtype_name
 
 # By the size of the real dtype in bytes. Two orders of adding up differ by less; where an op
@@ -37,8 +37,8 @@ def tolerance_for(precision: torch.dtype) -> Tolerance:
 
 def difference(got: Any, want: Any, tolerance: Tolerance | None) -> Difference | None:
     """How `got` differs from `want`. Without a tolerance, values are not compared."""
-    (gots, got_structure), (wants, want_structure) = tree_flatten(got), tree_flatten(want)
-    if got_structure != want_structure:
+    gots, wants = tree_leaves(got), tree_leaves(want)
+    if not same_structure(got, want):
         kinds = [f"{type(tree).__name__} of {len(tree_leaves(tree))}" for tree in (got, want)]
         return Difference("structure", f"got a {kinds[0]}, wanted a {kinds[1]}")
     for index, pair in enumerate(zip(gots, wants)):

@@ -8,11 +8,13 @@ from typing import Any
 
 from batch_rules.registry import precedes, wraps
 
-_PRODUCTS = "addbmm addmm addmv addr baddbmm bmm dot inner linalg_vecdot mv tensordot vdot"
+_PRODUCTS = "addbmm addmm addmv addr baddbmm bmm dot inner linalg_vecdot matmul mv tensordot vdot"
 _POINTWISE = "addcdiv addcmul clamp.Tensor complex heaviside polar where.self"
 _LAYERS = (
-    "convolution max_pool1d native_group_norm native_layer_norm nll_loss_forward "
-    "nll_loss2d_forward prelu"
+    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d.input conv_transpose3d.input "
+    "conv1d.padding conv2d.padding conv3d.padding "
+    "convolution cross_entropy_loss max_pool1d native_group_norm native_layer_norm "
+    "nll_loss_forward nll_loss2d_forward prelu"
 )
 _LINALG = "linalg_householder_product linalg_lstsq pinverse tril triu"
 _SHAPES = "constant_pad_nd expand expand_copy"

@@ -17,14 +17,14 @@ def _from_the_front(index: Tensor, size: int) -> Tensor:
     return torch.where(index < 0, index + size, index)
 
 
-@precedes("aten::index_fill.int_Tensor")
-def index_fill(stock: Stock, x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
+@precedes("aten::index_fill.int_Tensor", "aten::index_fill.int_Scalar")
+def index_fill(stock: Stock, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     """torch's rule gives all lanes one value, and its backward needs `unique`."""
     size = x.shape[dim] if x.dim() else 1
     chosen = torch.zeros(size, dtype=torch.bool, device=x.device)
     chosen = chosen.scatter(0, _from_the_front(index.flatten(), size), True)
     shape = [size if d == dim % x.dim() else 1 for d in range(x.dim())]
-    return torch.where(chosen.view(shape), value.to(x.device, x.dtype), x)
+    return x.masked_fill(chosen.view(shape), value)
 
 
 @wraps("aten::index_select", "aten::index_add", "aten::index_copy")
@@ -124,6 +124,16 @@ def isin(elements: Tensor, test_elements: Tensor, assume_unique: bool, invert: b
     places = torch.searchsorted(ordered, elements.flatten()).clamp(max=len(ordered) - 1)
     found = (ordered.gather(0, places) == elements.flatten()) & (known == known).any()
     return (found != invert).view(elements.shape)
+
+
+@decomposes("aten::isin.Tensor_Scalar")
+def is_scalar(elements: Tensor, test_element: float, assume_unique: bool, invert: bool) -> Tensor:
+    return (elements == test_element) != invert
+
+
+@decomposes("aten::isin.Scalar_Tensor")
+def has_scalar(element: float, test_elements: Tensor, assume_unique: bool, invert: bool) -> Tensor:
+    return (test_elements == element).any() != invert
 
 
 @batches("aten::segment_reduce")

@@ -28,7 +28,9 @@ def solve_from_factors(name: str, repairs: bool) -> None:
     @batches(name, repairs=repairs)
     def rule(factors: Tensor, pivots: Tensor, B: Tensor, *options: bool) -> Tensor:
         factors, B = aligned(factors, B)
-        pivots = with_rank(pivots, B.dim() - 1)
+        matrices = torch.broadcast_shapes(factors.shape[:-2], B.shape[:-2])
+        factors = factors.expand(*matrices, -1, -1)
+        pivots = with_rank(pivots, B.dim() - 1).expand(*matrices, -1)
         # The kernel trusts the strides of dims of size 1, which `contiguous` leaves as they are.
         return op(factors, pivots.clone(memory_format=torch.contiguous_format), B, *options)
 

@@ -94,6 +94,13 @@ def multilabel_margin_loss_backward(
     return aten.multilabel_margin_loss_backward(grads, x, target, NONE, is_target).view(self.shape)
 
 
+@precedes("aten::ctc_loss.IntList")
+def ctc_loss_of_lists(stock: Any, log_probs: Tensor, targets: Tensor, *rest: Any) -> Tensor:
+    """torch fills a tensor of lengths through its memory, which it has none of under `grad`."""
+    lengths = [torch.tensor(each, dtype=torch.long) for each in rest[:2]]
+    return aten.ctc_loss.Tensor(log_probs, targets, *lengths, *rest[2:])
+
+
 def _ctc_arguments(log_probs: Tensor, targets: Tensor, *lengths: Tensor | list[int]) -> list[Any]:
     """The lanes' sequences side by side."""
     if targets.dim() == 2 and isinstance(lengths[1], Tensor):

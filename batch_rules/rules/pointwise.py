@@ -1,11 +1,12 @@
 """Ops that treat each element alone, and in-place forms of ops that have a rule."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from batch_rules.registry import batches, decomposes
+from batch_rules.registry import batches, decomposes, wraps
 from batch_rules.shapes import aligned, eager
 
 _POLYNOMIALS = [
@@ -44,6 +45,12 @@ for _name in ("index_reduce_", "lerp_.Tensor", "masked_fill_.Tensor", "masked_sc
 @decomposes("aten::masked_fill.Tensor")
 def masked_fill(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
     return torch.where(mask, value.to(x.device, x.dtype), x)
+
+
+@wraps("aten::lerp.Tensor")
+def lerp(stock: Callable[..., Tensor], x: Tensor, end: Tensor, weight: Tensor) -> Tensor:
+    """Only a 0-d weight may have another dtype, and a batch of those is not 0-d."""
+    return stock(x, end, weight if weight.dim() else weight.to(x.dtype))
 
 
 @decomposes("aten::renorm")

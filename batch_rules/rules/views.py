@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batch_rules import internals
 from batch_rules.registry import batches, decomposes, wraps
 from batch_rules.shapes import aten, eager, shifted
 
@@ -72,6 +73,12 @@ def rearrange(stock: Stock, x: Tensor, *args: Any) -> Tensor:
     return stock(x, *args) if x.dim() else x.clone()
 
 
+@wraps("aten::squeeze.dim", "aten::squeeze.dims", "aten::squeeze_.dim")
+def squeeze(stock: Stock, x: Tensor, dim: int | list[int]) -> Tensor:
+    """A 0-d tensor takes -1 as well as 0, but torch's rules take only 0."""
+    return stock(x, dim if x.dim() else 0 if isinstance(dim, int) else [0] * len(dim))
+
+
 @wraps("aten::_to_copy")
 def to_copy(stock: Stock, x: Tensor, *options: Any) -> Tensor:
     """A batch cannot be channels-last, and the values do not depend on it."""
@@ -89,14 +96,22 @@ def _refuse(name: str) -> RuntimeError:
 
 @wraps("aten::resize_")
 def resize_(stock: Stock, x: Tensor, size: list[int], memory_format: Any) -> Tensor:
-    """torch's rule resizes the whole batch, which moves data between lanes unless none is lost."""
-    if x.numel() not in (0, prod(size)) and prod(size):
-        raise _refuse("aten::resize_ to another number of elements")
+    """torch's rule resizes the whole batch, which moves data between lanes if any is dropped."""
+    batch, dim = internals.unwrap(x, internals.current_level())
+    if dim == 0 and 0 < prod(size) < x.numel():
+        # Restrided first, the batch already has the size that torch's rule then asks for.
+        strides = [prod(size[d + 1 :]) for d in range(len(size))]
+        with internals.below_this_level():
+            batch.as_strided_([len(batch), *size], [batch.stride(0), *strides])
+    elif dim is not None and 0 < x.numel() < prod(size):
+        raise _refuse("aten::resize_ to more elements")
     return stock(x, size, memory_format)
 
 
 @decomposes("aten::resize_as_")
 def resize_as_(x: Tensor, the_template: Tensor, memory_format: Any) -> Tensor:
+    if x.shape == the_template.shape:
+        return x
     return x.resize_(the_template.shape, memory_format=memory_format)
 
 

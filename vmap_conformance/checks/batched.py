@@ -15,7 +15,6 @@ from vmap_conformance.checks.case import Case, Check, Promise, Setting, Step, Tr
 from vmap_conformance.compare import coarsest
 from vmap_conformance.ops import derived
 from vmap_conformance.ops.pool import Pool
-from vmap_conformance.ops.quirks import Trait
 
 
 def precision_of(case: Case) -> torch.dtype:
@@ -51,7 +50,9 @@ def nested_cases(pool: Pool) -> Iterator[Case]:
             pairs += [(part, rest), (rest, part), (everything, part), (part, everything)]
         pairs = list(dict.fromkeys(pairs))
         count = len(pairs) if pool.thorough else 9 if index == 0 else 3
-        for outer, inner in rng.sample(pairs, min(count, len(pairs))):
+        # Always one in which each level batches what the other does not.
+        chosen = [*pairs[1:2], *rng.sample(pairs, min(count, len(pairs)))]
+        for outer, inner in list(dict.fromkeys(chosen))[:count]:
             placement = rng.choice([kinds.first, *kinds.PLACEMENTS])
             outer_size, inner_size = rng.choice([(2, 2), (2, 3), (3, 2)])
             levels = (
@@ -125,8 +126,6 @@ def dtype_cases(pool: Pool) -> Iterator[Case]:
         everything, *parts = subsets(sample)
         for subset in [everything, *parts[:4]]:
             yield Case(sample, (place(sample, subset, size=2),))
-    if Trait.TRUSTS_ITS_INPUT in pool.op.traits:
-        return
     for source in pool.some(pool.own, 6):
         for sample in derived.single_precision(source):
             for subset in subsets(sample)[:4] if not sample.eager.error else ():

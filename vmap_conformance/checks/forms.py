@@ -62,9 +62,12 @@ def with_inputs(fn: Fn) -> Fn:
     return run
 
 
-def seeded(fn: Fn) -> Fn:
+def seeded(fn: Fn, device: str = "cpu") -> Fn:
+    # torch.manual_seed reaches every device, but formats a stack trace on each call.
+    seed = torch.default_generator.manual_seed if device == "cpu" else torch.manual_seed
+
     def run(*args: Any) -> Any:
-        torch.manual_seed(0)
+        seed(0)
         return fn(*args)
 
     return run

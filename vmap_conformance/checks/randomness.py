@@ -46,19 +46,15 @@ def build(case: Case, setting: Setting) -> Trial:
     inputs = batch_sample(case.sample, [layout])
     inner = [Step.shared(forms.ignoring_last)]
     inputs.append(torch.zeros(layout.size, device=case.sample.op.device))
-    layers = [_level(setting, layout, case.randomness), *inner]
+    layers = [steps.vmap(setting.api, layout, case.randomness, more_dims=[0]), *inner]
     promise = Promise.EQUALS
     if case.sample.eager.draws and case.randomness == "different":
-        layers, promise = [Step.shared(forms.seeded), *layers], Promise.DISTRIBUTION
+        layers, promise = [*steps.around_op(case), *layers], Promise.DISTRIBUTION
     elif case.sample.eager.draws and case.randomness == "error":
         promise = Promise.REFUSES
     else:
         layers += steps.around_op(case)
     return Trial(case, layers, inputs, precision_of(case), promise)
-
-
-def _level(setting: Setting, layout: Layout, randomness: str | None) -> Step:
-    return steps.vmap(setting.api, layout, randomness, more_dims=[0])
 
 
 RANDOM = Check(cases, build, "not-random")

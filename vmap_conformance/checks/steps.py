@@ -46,9 +46,10 @@ def jvp(api: ModuleType, argnums: tuple[int, ...], reference: Fn) -> Step:
 
 def around_op(case: Case) -> list[Step]:
     """The innermost steps: what makes a random op repeatable, and autocast."""
-    steps = [Step.shared(forms.seeded)] if case.sample.eager.draws else []
+    device = case.sample.op.device.partition(":")[0]
+    steps = [Step.shared(forms.seeded, device=device)] if case.sample.eager.draws else []
     if case.autocast:
-        steps.append(Step.shared(forms.autocast, device=case.sample.op.device.partition(":")[0]))
+        steps.append(Step.shared(forms.autocast, device=device))
     return steps
 
 

@@ -14,6 +14,7 @@ from vmap_conformance.internals.opinfo_db import torch_opinfos
 from vmap_conformance.ops.op import Op
 from vmap_conformance.ops.opinfo import from_opinfo
 from vmap_conformance.ops.user import from_entry, from_own_opinfo
+from vmap_conformance.records.result import is_op_name
 
 # Makes the op for a device and a dtype's name.
 Catalog = dict[str, Callable[[str, str], Op]]
@@ -40,7 +41,7 @@ def own_catalog(entries: Any) -> Catalog:
             raise UsageError(
                 f"an op is an OpInfo or (name, function, sample function), not {entry!r:.80}"
             )
-        if not (isinstance(name, str) and name.isprintable() and name.split() == [name]) or "," in name:
+        if not is_op_name(name):
             raise UsageError(f"an op's name is text without spaces or commas, not {name!r}")
         if name in catalog:
             raise UsageError(f"two ops are named {name!r}")

@@ -62,6 +62,13 @@ def _binary_cross_entropy(make: Make) -> Samples:
             yield SampleInput(probability(shape), probability(shape), weight, reduction=reduction)
 
 
+def _embedding(make: Make) -> Samples:
+    for padding_idx in (None, 1):
+        weight = make((4, 3))
+        indices = torch.randperm(6, device=weight.device) % 4
+        yield SampleInput(indices, weight, padding_idx=padding_idx)
+
+
 def _fold(make: Make) -> Samples:
     for leading, (columns, options) in product(
         [(), (2,)],
@@ -138,6 +145,7 @@ EXTRA_OPINFOS = [
     _wider("adaptive_avg_pool2d", partial(_adaptive_avg_pool, 2)),
     _wider("adaptive_avg_pool3d", partial(_adaptive_avg_pool, 3)),
     _wider("binary_cross_entropy", _binary_cross_entropy),
+    _wider("embedding", _embedding),
     _opinfo("nn.functional.fold", F.fold, _fold),
     _opinfo("nn.functional.affine_grid", F.affine_grid, _affine_grid),
     *(_opinfo(kind, getattr(torch, kind), partial(_recurrent, kind)) for kind in _GATES),

@@ -68,6 +68,8 @@ class Pool:
     def differentiable(self) -> tuple[list[Sample], list[Sample]]:
         """Samples for derivatives: the op's own, the most varied first, and derived ones."""
         self.own  # noqa: B018  (raises if nothing applies)
+        if Trait.UNDEFINED_DERIVATIVE in self.op.traits:
+            raise NotApplicable("undefined-on-samples")
         drawn, _ = draw_samples(self.op, partial(self.op.draw, True), "sample", self.seed)
         drawn = [replace(s, wrapper=self.op.gradcheck_wrapper) for s in drawn if s.tensors]
         sources = [
@@ -96,8 +98,6 @@ class Pool:
         filled = [s for s in sources if all(tensor.numel() for tensor in s.tensors)]
         candidates = most_varied(filled, 12)
         for derivation in derivations:
-            if not self._is_safe(derivation):
-                continue
             remaining = per_kind * (3 if self.thorough else 1)
             for source in candidates:
                 made = [s for s in derivation(source) if self._is_apt(s, source) and wanted(s)]
@@ -106,18 +106,14 @@ class Pool:
                 if not remaining:
                     break
 
-    def _is_safe(self, derivation: Derivation) -> bool:
-        if Trait.TRUSTS_ITS_INPUT in self.op.traits:
-            return derivation in derived.OF_VALUES
-        is_size_one = derivation is derived.size_one_operands
-        return not (is_size_one and Trait.UNSAFE_AT_SIZE_ONE in self.op.traits)
-
     def _is_apt(self, made: Sample, source: Sample) -> bool:
-        """A user's op gets no new 0-d operands: they would show torch's faults, not the op's."""
-        if Trait.USERS_OWN not in self.op.traits:
-            return True
-        ranks = [[tensor.dim() for tensor in sample.tensors] for sample in (made, source)]
-        return len(ranks[0]) == len(ranks[1]) and ranks[0].count(0) <= ranks[1].count(0)
+        traits = self.op.traits
+        shapes, before = ([tensor.shape for tensor in s.tensors] for s in (made, source))
+        if Trait.TRUSTS_ITS_INPUT in traits:
+            return shapes == before and made.template is source.template
+        if Trait.USERS_OWN in traits:  # new 0-d operands would show torch's faults, not the op's
+            return len(shapes) == len(before) and shapes.count(()) <= before.count(())  # type: ignore[arg-type]
+        return True
 
     def _accepted(self, sources: Sequence[Sample], per_kind: int = 2) -> Iterator[Sample]:
         def is_accepted(sample: Sample) -> bool:

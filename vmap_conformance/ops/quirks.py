@@ -10,9 +10,10 @@ class Trait(Flag):
     UNINITIALISED = auto()  # compare shape and dtype only
     NEEDS_STRIDES = auto()  # a refusal that the loop over the same strided lanes shares is fine
     ADDRESSES_STORAGE = auto()  # batch only in front and densely, so lanes lie as samples do
-    TRUSTS_ITS_INPUT = auto()  # derive no samples that change shapes, indices or dtypes
-    UNSAFE_AT_SIZE_ONE = auto()  # derive no samples with sizes of 1
+    TRUSTS_ITS_INPUT = auto()  # derive no samples that change shapes or dims
+    UNSAFE_AT_SIZE_ONE = auto()  # batch a tensor with a dim of size 1 only in front
     OWN_DERIVATIVE = auto()  # finite differences have no say
+    UNDEFINED_DERIVATIVE = auto()  # check no derivatives
     USERS_OWN = auto()  # what only PyTorch could mend is no fault of this op
 
 
@@ -62,8 +63,8 @@ QUIRKS = (
     ),
     Quirk(
         Trait.OWN_DERIVATIVE,
-        "nn.functional.embedding nn.functional.embedding_bag",
-        "padding_idx, scale_grad_by_freq and max_norm are documented to alter the gradient.",
+        "nn.functional.embedding.extended",
+        "padding_idx is documented to alter the gradient.",
     ),
     Quirk(
         Trait.OWN_DERIVATIVE,
@@ -71,7 +72,7 @@ QUIRKS = (
         "A draw is not reparametrised: its derivative by mean and std is defined to be zero.",
     ),
     Quirk(
-        Trait.OWN_DERIVATIVE,
+        Trait.UNDEFINED_DERIVATIVE,
         "nn.functional.max_unpool?d",
         "Their samples repeat indices, which is undefined. The .grad variants do not.",
     ),

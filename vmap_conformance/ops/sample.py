@@ -1,6 +1,7 @@
 """One unbatched call of an op, with different data for each lane."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vmap_conformance.internals.autograd import write_count
+from vmap_conformance.internals.dispatch import KernelRecorder
 from vmap_conformance.internals.pytree import tree_leaves
 from vmap_conformance.ops import breadcrumb
 from vmap_conformance.ops.op import Function, Op, dtype_name
@@ -78,6 +80,15 @@ class Sample:
             return self.try_eagerly(self.tensors)
         except Exception as error:
             return Eager(error.with_traceback(None))
+
+    @cached_property
+    def kernels(self) -> set[object]:
+        """Samples that differ in these take different paths through a composite op."""
+        copies = [copy_with_storage(tensor) for tensor in self.tensors]
+        recorder = KernelRecorder()
+        with suppress(Exception), recorder:
+            self.call_plainly(*copies)
+        return recorder.ops
 
     def try_eagerly(self, tensors: Tensors) -> Eager:
         copies = [copy_with_storage(tensor) for tensor in tensors]

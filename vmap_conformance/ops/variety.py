@@ -6,10 +6,13 @@ from torch import Tensor
 
 from vmap_conformance.ops.sample import Sample
 
+_WEIGHT_OF_A_PATH = 3  # another path through the op shows more than another option does
+
 
 def most_varied(samples: Sequence[Sample], count: int) -> list[Sample]:
     """Up to `count` samples, each showing the most that the earlier ones did not."""
-    remaining = {sample: _features(sample) for sample in sorted(samples, key=richness)[::-1]}
+    must_choose = len(samples) > count
+    remaining = {sample: _features(sample, must_choose) for sample in sorted(samples, key=richness)[::-1]}
     chosen: list[Sample] = []
     seen: set[Hashable] = set()
     while remaining and len(chosen) < count:
@@ -29,8 +32,10 @@ def richness(sample: Sample) -> tuple[bool, int, int, int]:
     return is_filled, min(len(sample.tensors), 4), dims, -sample.size
 
 
-def _features(sample: Sample) -> set[Hashable]:
+def _features(sample: Sample, with_kernels: bool) -> set[Hashable]:
     features: set[Hashable] = {tuple(sample.template.slots), tuple(t.dim() for t in sample.tensors)}
+    if with_kernels and not sample.derivation:
+        features |= {(copy, frozenset(sample.kernels)) for copy in range(_WEIGHT_OF_A_PATH)}
     for key, value in sample.template.constants():
         features.add((key, "other" if callable(value) or isinstance(value, Tensor) else repr(value)))
     for position, tensor in enumerate(sample.tensors[:6]):

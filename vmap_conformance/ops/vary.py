@@ -73,7 +73,7 @@ def _variations(tensor: Tensor) -> Iterator[Variation]:
 
 
 def _may_be_offsets(tensor: Tensor) -> bool:
-    return tensor.dim() == 1 and bool(tensor[0] == 0) and bool((tensor.diff() >= 0).all())
+    return tensor.dim() == 1 and len(tensor) > 1 and bool(tensor[0] == 0) and bool((tensor.diff() >= 0).all())
 
 
 def _is_distribution(tensor: Tensor) -> bool:
@@ -138,11 +138,11 @@ def _smaller_integers(tensor: Tensor, generator: Generator) -> Tensor:
 
 
 def _other_offsets(tensor: Tensor, generator: Generator) -> Tensor:
-    """Still sorted, from 0 and without new repeats: kernels read offsets unchecked."""
+    """Still sorted, with the same ends and no new repeats: kernels read offsets unchecked."""
     values, places = tensor.unique(return_inverse=True)
-    top = min(int(values[-1]), 100 * len(values))
-    later = torch.randperm(top, generator=generator)[: len(values) - 1].sort().values + 1
-    return torch.cat([later.new_zeros(1), later])[places]
+    room = min(int(values[-1]), 100 * len(values)) - 1
+    inner = torch.randperm(room, generator=generator)[: len(values) - 2].sort().values + 1
+    return torch.cat([values[:1], inner.to(values), values[-1:]])[places]
 
 
 def _below(limit: int, generator: Generator) -> int:

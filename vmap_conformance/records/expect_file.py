@@ -91,6 +91,7 @@ def respelled(verdicts: Verdicts, ops: Iterable[str]) -> Verdicts:
 
     def spell(op: str) -> str:
         known = spellings.get(op.lower(), set())
-        return next(iter(known)) if len(known) == 1 and not known & written else op
+        is_clear = len(op) > 1 and len(known) == 1 and not known & written
+        return next(iter(known)) if is_clear else op
 
     return {Key(spell(op), check): verdict for (op, check), verdict in verdicts.items()}

@@ -23,7 +23,7 @@ def read_notes(folder: Path) -> Notes:
     """Reads stanzas of `[op op ...]` followed by `check check ...: text`. Checks may be globs."""
     path = folder / FILE_NAME
     notes: dict[Key, str] = {}
-    for line in read_lines(path) if path.exists() else ():
+    for line in read_lines(path, trailing_comments=False) if path.exists() else ():
         patterns, _, text = line.text.partition(":")
         if line.heading is None or not patterns.split() or not text.strip():
             raise line.error(f"expected `checks: note` under an [op], found {line.text[:60]!r}")

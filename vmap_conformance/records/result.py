@@ -80,6 +80,12 @@ class Key(NamedTuple):
 Verdicts = dict[Key, Verdict]
 
 
+def is_op_name(name: object) -> bool:
+    """Whether it can stand in an expect file and after `--ops`."""
+    is_one_word = isinstance(name, str) and name.isprintable() and name.split() == [name]
+    return is_one_word and "," not in str(name)
+
+
 @dataclass(frozen=True)
 class Result:
     op: str
@@ -114,6 +120,10 @@ class Result:
             kind = {Status: str, float: int | float}.get(cls.__annotations__[name])
             if not isinstance(value, kind or cls.__annotations__[name]):
                 raise ValueError(f"{name!r} cannot be {value!r}")
+        if not is_op_name(fields["op"]):
+            raise ValueError(f"{fields['op']!r} is no name for an op")
+        if not fields["reason"].isprintable():
+            raise ValueError(f"{fields['reason']!r} is no reason")
         if fields["check"] not in CHECK_NAMES:
             raise ValueError(f"unknown check {fields['check']!r}")
         return cls(**{**known, "status": Status(fields["status"])})

@@ -21,12 +21,14 @@ class Line(NamedTuple):
         return UsageError(f"{self.path}:{self.number}: {cause}")
 
 
-def read_lines(path: Path) -> Iterator[Line]:
+def read_lines(path: Path, trailing_comments: bool = True) -> Iterator[Line]:
     """Every entry of the file, with its white space folded."""
     heading = None
     headings: dict[str, int] = {}
     for number, raw in enumerate(_read_text(path).split("\n"), start=1):
-        line = Line(path, number, heading, " ".join(raw.partition(" #")[0].split()))
+        if trailing_comments or raw.lstrip().startswith("["):
+            raw = raw.partition(" #")[0]
+        line = Line(path, number, heading, " ".join(raw.split()))
         if not line.text or line.text.startswith("#"):
             continue
         if line.text.startswith(_CONFLICT_MARKERS):

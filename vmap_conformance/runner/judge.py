@@ -121,6 +121,8 @@ def _judge_value(trial: Trial, got: Any, references: References) -> Outcome:
         trial.promise is Promise.DISTRIBUTION or Trait.UNINITIALISED in trial.case.sample.op.traits
     )
     found = difference(got, want, None if is_unspecified else tolerance)
+    if found and found.kind == "shape" and _has_no_definite_shape(trial, references):
+        return NO_VERDICT
     if found and found.kind not in ("values", "nan"):
         return _wrong(found, got, want)
     if trial.promise is Promise.DISTRIBUTION:
@@ -134,6 +136,13 @@ def _judge_value(trial: Trial, got: Any, references: References) -> Outcome:
     if not strided.error and difference(got, strided.value, tolerance) is None:
         return agrees  # the eager op itself depends on strides
     return NO_VERDICT if _is_noise(trial, got, references) else _wrong(found, got, want)
+
+
+def _has_no_definite_shape(trial: Trial, references: References) -> bool:
+    """Whether the shape depends on data of which, with no lanes, there is none."""
+    if not any(layout.size == 0 for layout in trial.case.layouts) or references.on_zeros.error:
+        return False
+    return difference(references.on_zeros.value, references.plain.value, None) is not None
 
 
 def _judge_derivative(

@@ -54,6 +54,11 @@ class References:
         return attempt(self._trial, layers, [copy_with_storage(x) for x in self._trial.inputs])
 
     @cached_property
+    def on_zeros(self) -> Attempt:
+        zeros = [torch.zeros_like(tensor) for tensor in self._trial.inputs]
+        return attempt(self._trial, self._trial.reference_forms(), zeros)
+
+    @cached_property
     def nudged(self) -> list[Tensor]:
         """The plain reference, as entries, for inputs that differ by a few roundings.
 

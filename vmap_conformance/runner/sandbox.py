@@ -37,10 +37,11 @@ class _Death(NamedTuple):
 class Sandbox:
     """A forked child serves one op. A spawned one takes seconds to start, so it serves on."""
 
-    def __init__(self, session: Session, make_session: Callable[[], Session]) -> None:
+    def __init__(self, session: Session, make_session: Callable[[], Session], keeps_child: bool = False) -> None:
         """`make_session` must pickle: a spawned child calls it to get its own."""
         self._session = session
         self._forks = _start_method(session.options.device) == "fork"
+        self._keeps_child = keeps_child or not self._forks
         self._context: Any = multiprocessing.get_context("fork" if self._forks else "spawn")
         self._source = session if self._forks else make_session
         self._crumb = self._context.RawArray("c", breadcrumb.SIZE)
@@ -62,7 +63,7 @@ class Sandbox:
         """What the task returns, or the result that its crash or hang amounts to."""
         if op != self._op:
             self._op, self._avoided = op, set()
-            if self._forks:
+            if not self._keeps_child:
                 self.close()
         if self._forks and not self._is_warm and not check.startswith("vmap"):
             self._is_warm = True
@@ -162,6 +163,7 @@ def _serve(source: Session | Callable[[], Session], pipe: Connection, crumb: Any
     session = source if isinstance(source, Session) else source()
     session.catalog  # noqa: B018  (loaded before the clock starts)
     gc.freeze()  # collecting torch's million objects would take most of the time
+    gc.set_threshold(50_000)
     pipe.send("ready")
     with suppress(EOFError):
         while True:

@@ -9,8 +9,12 @@ COSTS_FILE = Path(__file__).with_name("costs.json")
 _UNKNOWN_COST = 10
 
 
+def recorded_costs() -> dict[str, int]:
+    return json.loads(COSTS_FILE.read_text())
+
+
 def _costliest_first(ops: Sequence[str]) -> list[tuple[str, int]]:
-    costs = json.loads(COSTS_FILE.read_text())
+    costs = recorded_costs()
     return sorted(((op, costs.get(op, _UNKNOWN_COST)) for op in ops), key=lambda p: (-p[1], p[0]))
 
 

@@ -1,0 +1,1 @@
+"""Run these from the checkout, as in `python -m benchmarks.sweep`."""

@@ -1,0 +1,88 @@
+"""What the sweep costs, in yardsticks: `python -m benchmarks.sweep [cold|ops|workers|share|whole]`."""
+
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.yardstick import yardstick
+
+OPS = Path(__file__).with_name("ops.txt").read_text().split()
+CHECKS = "vmap,vmap_inplace,vmap_errors,grad,jvp,vmap_grad,vmap_jvp,grad_vmap"
+RUN = ("-m", "vmap_conformance", "run")
+
+
+class Cost(NamedTuple):
+    cpu: float
+    wall: float
+    megabytes: float  # of the largest process so far
+
+
+def cost(*python_args: str) -> Cost:
+    before, began = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
+    subprocess.run([sys.executable, *python_args], check=True, stdout=subprocess.DEVNULL)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    cpu = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    return Cost(cpu, time.perf_counter() - began, after.ru_maxrss / 1024)
+
+
+def cold(unit: float) -> str:
+    modules = "torch.testing._internal.common_methods_invocations"
+    imports = min(cost("-c", f"import {modules}").cpu for _ in range(3))
+    run = min(cost(*RUN, "--ops", "add", "--checks", "vmap").cpu for _ in range(3))
+    return f"one op under vmap: {run / unit:.1f}, of which torch's imports {imports / unit:.1f}"
+
+
+def ops(unit: float) -> str:
+    run = cost(*RUN, "--ops", ",".join(OPS), "--checks", CHECKS, "-n", "0")
+    return f"{len(OPS)} ops under eight checks, -n 0: {run.cpu / unit:.0f}"
+
+
+def workers(unit: float) -> str:
+    one, two = (cost(*RUN, "--shard", "1/4", "-n", count).wall for count in "12")
+    return f"a quarter of the sweep: two workers finish {one / two:.2f} times as soon as one"
+
+
+def whole(unit: float) -> str:
+    run = cost(*RUN, "-n", "2")
+    extras = f"{run.wall / 60:.1f} minutes; largest process {run.megabytes:.0f} MB"
+    return f"the whole sweep, -n 2: {run.cpu / unit:.0f} ({extras})"
+
+
+def share(unit: float) -> str:
+    """The rest goes to drawing samples, building batches and comparing."""
+    from vmap_conformance.checks.case import Trial
+    from vmap_conformance.ops.sample import Sample
+    from vmap_conformance.records.options import Options
+    from vmap_conformance.runner.session import Session
+
+    inside, depth = 0.0, 0
+
+    def timed(function: Any) -> Any:
+        def wrapper(*args: Any) -> Any:
+            nonlocal inside, depth
+            began, depth = time.process_time(), depth + 1
+            try:
+                return function(*args)
+            finally:
+                depth -= 1
+                inside += 0 if depth else time.process_time() - began
+
+        return wrapper
+
+    Trial.run, Sample.call_plainly = timed(Trial.run), timed(Sample.call_plainly)
+    session = Session(Options())
+    session.result("cos", "jvp")
+    inside = 0.0
+    total = sum(session.result(op, check).seconds for op in OPS for check in CHECKS.split(","))
+    return f"share of checking spent in ops, transforms and references: {inside / total:.0%}"
+
+
+if __name__ == "__main__":
+    unit = yardstick()
+    print(f"one yardstick: {unit:.2f} CPU seconds", flush=True)
+    parts = {part.__name__: part for part in (cold, ops, share, workers, whole)}
+    for name in sys.argv[1:] or parts:
+        print(parts[name](unit), flush=True)

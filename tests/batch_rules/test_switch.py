@@ -1,0 +1,99 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.func import grad, vmap
+
+import batch_rules
+from batch_rules import internals
+from batch_rules.registry import Kind, Registry
+from batch_rules.rules import RULES
+from vmap_conformance.internals.fallbacks import watching_fallbacks
+
+X = torch.arange(12.0).reshape(3, 4)
+SUPPORTED_RELEASES = [(2, minor) for minor in range(11, 16)]
+
+
+def are_on():
+    with watching_fallbacks() as take:
+        vmap(torch.histc)(X)
+        return not take()
+
+
+def dispatcher_state():
+    tables = [torch._C._dispatch_dump_table(rule.name) for rule in RULES]
+    return tables, dict(vars(internals.vmap_module))
+
+
+def test_they_nest_survive_exceptions_and_restore_everything():
+    assert not are_on()
+    before = dispatcher_state()
+    with batch_rules.enabled():
+        with pytest.raises(KeyError), batch_rules.enabled():
+            raise KeyError
+        assert are_on()
+    batch_rules.uninstall()  # one too many
+    assert not are_on()
+    assert dispatcher_state() == before
+
+
+def test_importing_changes_nothing_and_installing_may_come_first(shell):
+    program = (
+        "import sys, torch; dump = lambda: torch._C._dispatch_dump('aten::histc'); before = dump(); "
+        "import batch_rules; assert dump() == before and 'vmap_conformance' not in sys.modules; "
+        "batch_rules.install(); x = torch.rand(2, 3); "
+        "torch.vmap(torch.vmap(torch.nn.functional.mse_loss, (None, 0)), (0, None))(x, x[:1])"
+    )
+    done = shell.python("-c", program)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_code_outside_a_transform_is_unaffected():
+    lstm = torch.nn.LSTM(4, 2)
+    stock = lstm(X)[0]
+    with batch_rules.enabled():
+        ruled = lstm(X)[0]
+    assert torch.equal(ruled, stock)
+    assert ruled.grad_fn.next_functions[0][0].name() == stock.grad_fn.next_functions[0][0].name()
+
+
+@pytest.mark.parametrize(
+    ("name", "rule", "message"),
+    [
+        ("aten::histc", lambda x, bins: x, r"aten::histc takes \(x, bins\), but the operator takes"),
+        ("aten::histc", lambda x, bins, max, min: x, "but the operator takes"),
+        ("aten::histc.nothing", lambda *args: None, "aten::histc.nothing is no aten overload"),
+        ("histc", lambda *args: None, "histc is no aten overload"),
+        ("aten::take", lambda x, index: x, "aten::take already has a rule"),
+    ],
+)
+def test_registration_refuses(name, rule, message):
+    registry = Registry()
+    registry.register(Kind.BATCHES, "aten::take")(lambda x, index: x)
+    with pytest.raises(ValueError, match=message):
+        registry.register(Kind.BATCHES, name)(rule)
+
+
+def test_a_rule_stands_aside_where_torchs_is_right():
+    registry = Registry()
+    registry.register(Kind.BATCHES, "aten::sin")(lambda x: x)
+    registry.register(Kind.BATCHES, "aten::cos", repairs=True, fixed_in=(2, 14))(lambda x: x)
+    needed = [[rule.is_needed(release) for release in [(2, 13), (2, 14)]] for rule in registry]
+    assert needed == [[False, False], [True, False]]
+
+
+def test_no_rule_has_outlived_every_supported_release():
+    """Whether torch has filled a gap shows only on the release at hand, so the oldest must tell."""
+    is_oldest = torch.__version__.startswith("{}.{}.".format(*SUPPORTED_RELEASES[0]))
+    candidates = [rule for rule in RULES if rule.repairs or is_oldest]
+    assert [r.name for r in candidates if not any(map(r.is_needed, SUPPORTED_RELEASES))] == []
+
+
+def test_compile():
+    def f(x):
+        return F.linear(x.take(torch.tensor([2, 0])), X[:, :2]).index_fill(0, torch.tensor([1]), x[0])
+
+    with batch_rules.enabled():
+        for transformed in (vmap(f), vmap(grad(lambda x: f(x).square().sum()))):
+            got = torch.compile(transformed, backend="aot_eager", fullgraph=True)(X)
+            torch.testing.assert_close(got, transformed(X))
+        torch.testing.assert_close(vmap(f)(X), torch.stack([f(x) for x in X]))

@@ -1,0 +1,37 @@
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("run", "--checks", "vamp"), "unknown check 'vamp'; did you mean vmap"),
+        (("run", "--checks", "x*"), "unknown check 'x*'; choose from"),
+        (("run", "--checks", ","), "names no check"),
+        (("update", "--dtype", "float46"), "unknown dtype 'float46'; did you mean float64"),
+        (("run", "--shard", "3/2"), "a shard is I/N"),
+        (("run", "--timeout", "0"), "the timeout must be"),
+        (("run", "--resume"), "--resume needs"),
+        (("run", "-n", "many"), "-n takes a number"),
+        (("run", "--log", "no/such/log"), "cannot write no/such/log"),
+        (("run", "--opps", "add"), "--ops"),
+        (("update", "missing.jsonl"), "cannot read missing.jsonl"),
+        (("table", "--ops", "cumsun"), "did you mean cumsum"),
+        (("table", "--expected", "nowhere"), "nowhere holds no expect files"),
+        (("diff", "torch-2.13", "torch-9.13"), "unknown target or file 'torch-9.13'"),
+        (("audit", "nothing.py"), "no such script: nothing.py"),
+    ],
+)
+def test_bad_input_is_one_line_and_touches_nothing(cli, tmp_path, arguments, message):
+    status, out, err = cli(*arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("command", ["--help", "table", "diff torch-2.13 torch-2.13"])
+def test_reports_import_neither_torch_nor_pytest(shell, command):
+    program = (
+        "import sys; from vmap_conformance.cli.main import main; "
+        "assert main(sys.argv[1:]) == 0; assert not {'torch', 'pytest'} & set(sys.modules)"
+    )
+    assert shell.python("-c", program, *command.split()).returncode == 0

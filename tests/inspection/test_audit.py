@@ -1,0 +1,80 @@
+import json
+import random
+
+import torch
+
+from tests.fixtures.small_ops import LeakyDouble
+from vmap_conformance import audit
+
+PROGRAM = """\
+import sys, warnings, torch
+from torch import vmap
+from tests.fixtures.small_ops import LeakyDouble
+
+warnings.simplefilter("ignore")
+x = torch.arange(12.0).reshape(3, 4)
+for _ in range(2):
+    vmap(lambda lane: lane.histc(3))(x)
+vmap(lambda lane: torch.ops.aten.take(lane, torch.tensor(0)))(x)
+vmap(lambda lane: lane.index_fill(0, torch.tensor([0]), 1.0))(x)
+vmap(LeakyDouble.apply)(x)
+print("arguments", sys.argv[1:])
+"""
+
+
+def test_a_program(shell):
+    (shell.folder / "program.py").write_text(PROGRAM)
+    done = shell.cli("audit", "--verify", "program.py", "--verify", "-x")
+    assert done.returncode == 1
+    assert "arguments ['--verify', '-x']" in done.stdout
+    assert "aten::histc at program.py:8, 2 times; batch_rules covers it" in done.stdout
+    assert "aten::take at program.py:9, 1 time" in done.stdout
+    assert "index_fill at program.py:10" in done.stdout
+    assert "program.py:11: lane 1, output 0: 4 of 4 values differ" in done.stdout
+    assert shell.cli("audit", "-m", "program").returncode == 0
+
+
+def test_a_failing_program_keeps_its_status_and_gets_its_report(shell):
+    (shell.folder / "fails.py").write_text("raise SystemExit(7)")
+    done = shell.cli("audit", "fails.py")
+    assert (done.returncode, "No fallbacks." in done.stdout) == (7, True)
+
+
+def test_results_state_and_random_streams_are_as_without_it():
+    def program():
+        torch.manual_seed(0), random.seed(0)
+        calls, x = [], torch.rand(3, 4)
+
+        def step(lane):
+            calls.append(1)
+            return lane.mul_(random.random()) + len(calls)
+
+        noisy = torch.vmap(lambda lane: lane + torch.rand(4), randomness="different")(x)
+        return torch.vmap(step)(x), noisy, x, len(calls), torch.rand(1), random.random()
+
+    with audit(verify=True) as findings:
+        audited = program()
+    torch.testing.assert_close(audited, program(), rtol=0, atol=0)
+    assert (findings.vmap_calls, findings.verified, findings.disagreements) == (2, 1, {})
+
+
+def test_inner_vmaps_and_those_under_derivatives_are_verified():
+    x = torch.rand(2, 3, 4)
+    with audit(verify=True) as fine:
+        torch.func.hessian(lambda x: torch.vmap(torch.sin, 1, 2)(x).sum())(x)
+        torch.func.grad(lambda x: torch.vmap(torch.cos)(x).sum())(x)
+    assert (fine.verified >= 2, fine.disagreements) == (True, {})
+    with audit(verify=True) as nested:
+        torch.vmap(lambda rows: torch.vmap(LeakyDouble.apply)(rows))(x)
+    assert nested.disagreements
+
+
+def test_coverage(shell):
+    done = shell.cli("coverage", "--ops", "histc,nn.functional.linear", "--format", "json")
+    found = json.loads(done.stdout)
+    assert found["overloads"]["aten::histc"] == {"support": "fallback", "reached": True}
+    assert found["overloads"]["aten::linear"] == {"support": "decomposition", "reached": True}
+    assert found["overloads"]["aten::cummax"]["reached"] is False
+    assert found["overloads"]["aten::add.out"]["support"] == "nothing"
+    assert found["functions"]["torch.nn.functional"]["linear"] is True
+    assert found["functions"]["torch.fft"]["fft"] is False

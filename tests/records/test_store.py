@@ -1,0 +1,120 @@
+import errno
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from vmap_conformance.errors import UsageError
+from vmap_conformance.records.changes import Change, Kind
+from vmap_conformance.records.result import CHECK_NAMES, Key, Result, Status, Verdict
+from vmap_conformance.records.run_log import Header, Run
+from vmap_conformance.records.store import Store
+from vmap_conformance.records.target import Target
+
+STOCK = Target("2.13")
+RULES = Target("2.13", rules=True)
+
+
+def run_of(statuses, target=STOCK, checks=("vmap",), total_ops=99):
+    results = [Result(op, c, "float64", Status(s)) for op, s in statuses.items() for c in checks]
+    return Run(Header(target, total_ops=total_ops), {result.key: result for result in results})
+
+
+def statuses(store, target=STOCK):
+    return {key.op: verdict.status for key, verdict in store.read(target).items()}
+
+
+@pytest.fixture
+def store(tmp_path):
+    store = Store(tmp_path)
+    store.update(run_of({"add": "pass", "mul": "wrong"}))
+    return store
+
+
+def test_only_what_was_run_changes(store):
+    changes = store.update(run_of({"add": "error", "sub": "pass"}))
+    assert [(c.key.op, c.kind) for c in changes] == [("add", Kind.REGRESSION), ("sub", Kind.NEW)]
+    assert statuses(store) == {"add": "error", "mul": "wrong", "sub": "pass"}
+
+
+def test_a_second_update_and_a_dry_run_touch_nothing(store):
+    before = (store.folder / STOCK.path).stat()
+    assert store.update(run_of({"add": "pass"})) == []
+    assert store.update(run_of({"add": "wrong"}), dry_run=True)
+    assert (store.folder / STOCK.path).stat().st_mtime_ns == before.st_mtime_ns
+
+
+def test_only_a_complete_run_prunes(store):
+    store.update(run_of({"add": "pass"}, total_ops=1))
+    assert "mul" in statuses(store)
+    store.update(run_of({"add": "pass"}, checks=CHECK_NAMES, total_ops=1))
+    assert "mul" not in statuses(store)
+
+
+def test_a_rules_file_holds_only_what_differs(store):
+    store.update(run_of({"add": "pass", "mul": "pass"}, RULES))
+    assert "[add]" not in (store.folder / RULES.path).read_text()
+    assert statuses(store, RULES) == {"add": "pass", "mul": "pass"}
+
+
+def test_a_full_disk_loses_nothing(store, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(UsageError, match="No space left"):
+        store.update(run_of({"add": "wrong"}))
+    assert statuses(store) == {"add": "pass", "mul": "wrong"}
+    assert os.listdir((store.folder / STOCK.path).parent) == ["cpu-float64.txt"]
+
+
+def test_updates_at_once_all_land(store):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda i: store.update(run_of({f"op{i}": "pass"})), range(16)))
+    assert len(statuses(store)) == 18
+
+
+def test_a_damaged_file_is_left_alone(store):
+    path = store.folder / STOCK.path
+    path.write_text("format 1\n=======\n")
+    with pytest.raises(UsageError, match="merge conflict"):
+        store.update(run_of({"add": "pass"}))
+    assert path.read_text() == "format 1\n=======\n"
+
+
+def test_site_packages_and_another_lists_files_are_never_written(store):
+    with pytest.raises(UsageError, match="site-packages"):
+        Store(store.folder / "site-packages" / "expected").update(run_of({"add": "pass"}))
+    with pytest.raises(UsageError, match="another list of ops"):
+        Store(store.folder, own_ops=True).update(run_of({"mine": "pass"}))
+
+
+def test_defaults_are_read_and_carried_over_but_not_written(store, tmp_path):
+    local = Store(tmp_path / "local", defaults=store.folder)
+    local.update(run_of({"add": "error"}))
+    assert statuses(local) == {"add": "error", "mul": "wrong"}
+    assert statuses(store)["add"] == "pass"
+
+
+def test_nearest_release(store):
+    store.update(run_of({"add": "pass"}, Target("2.9")))
+    assert store.nearest(Target("2.20")) == STOCK
+    assert store.nearest(Target("2.10")) == Target("2.9")
+    assert store.nearest(Target("2.13", "cuda")) is None
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "kind"),
+    [
+        ("pass", "fallback", Kind.REGRESSION),
+        ("pass", "untested", Kind.REGRESSION),
+        ("wrong dtype", "wrong dtype values", Kind.REGRESSION),
+        ("untested", "error", Kind.REGRESSION),
+        ("wrong", "untested", Kind.OTHER),
+        ("untested", "fallback", Kind.OTHER),
+        ("wrong", "unsupported", Kind.FIX),
+    ],
+)
+def test_kinds_of_change(before, after, kind):
+    old, new = (Verdict(Status(s), r) for s, _, r in (v.partition(" ") for v in (before, after)))
+    assert Change(Key("op", "vmap"), old, new).kind is kind

@@ -1,0 +1,58 @@
+"""Every recorded fault has a script that shows it, in a process that has only imported torch."""
+
+import json
+import signal
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from vmap_conformance.records.options import Options
+from vmap_conformance.records.result import Result
+from vmap_conformance.records.store import SHIPPED, Store
+from vmap_conformance.reports.explain import explain_in_session, script_for_death
+from vmap_conformance.runner.sandbox import Sandbox
+from vmap_conformance.runner.session import Session
+
+RECORDED = Store(SHIPPED).read(Options().target())
+FAULTS = [key for key, verdict in RECORDED.items() if verdict.status.is_fault]
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    with Sandbox(Session(Options()), partial(Session, Options())) as sandbox:
+        yield sandbox
+
+
+@pytest.fixture(scope="module")
+def run_clean():
+    command = [sys.executable, "-I", Path(__file__).with_name("clean_process.py")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+
+        def run(script):
+            print(json.dumps(script), file=server.stdin, flush=True)
+            return json.loads(server.stdout.readline())
+
+        yield run
+
+
+@pytest.mark.parametrize("key", FAULTS, ids="-".join)
+def test_script_shows_the_fault(sandbox, run_clean, key):
+    verdict = RECORDED[key]
+    found = sandbox.run(explain_in_session, *key)
+    if isinstance(found, Result):
+        script = sandbox.run(partial(script_for_death, found), *key)
+        assert run_clean(script)["signal"] in (signal.SIGSEGV, signal.SIGABRT), script
+        return
+    assert found.result.verdict == verdict
+    assert "vmap_conformance" not in found.script
+    ending = run_clean(found.script)
+    # It must fail where the fault is, not on the way there.
+    if verdict.status == "error":
+        assert ending["line"].startswith("got = "), (ending, found.script)
+        assert ending["error"].lower() in verdict.reason, (ending, found.script)
+    else:
+        assert ending["error"] == "AssertionError", (ending, found.script)
+        assert ending["line"] == found.script.splitlines()[-1], (ending, found.script)
