@@ -28,11 +28,19 @@ try:
     unwrap = _functorch._unwrap_batched
     wrap = _functorch._add_batch_dim
     is_batched = _functorch.is_batchedtensor
-    level_of = _functorch.maybe_get_level
+    _is_fallback_enabled = _functorch._is_vmap_fallback_enabled  # type: ignore[attr-defined]
+    _set_fallback_enabled = _functorch._set_vmap_fallback_enabled  # type: ignore[attr-defined]
 except (ImportError, AttributeError) as error:
     raise ImportError(f"batch_rules does not know torch {torch.__version__}: {error}") from None
 
-__all__ = ["OpOverload", "broadcast_to_leaves", "tree_flatten", "tree_map_only", "tree_unflatten", "vmap_module"]
+__all__ = [
+    "OpOverload",
+    "broadcast_to_leaves",
+    "tree_flatten",
+    "tree_map_only",
+    "tree_unflatten",
+    "vmap_module",
+]
 
 BATCHED = "FuncTorchBatched"
 FRONT = "FuncTorchDynamicLayerFrontMode"
@@ -87,12 +95,12 @@ def outside_transforms() -> Iterator[None]:
 
 @contextmanager
 def without_fallback() -> Iterator[None]:
-    was_enabled = _functorch._is_vmap_fallback_enabled()
-    _functorch._set_vmap_fallback_enabled(False)
+    was_enabled = _is_fallback_enabled()
+    _set_fallback_enabled(False)
     try:
         yield
     finally:
-        _functorch._set_vmap_fallback_enabled(was_enabled)
+        _set_fallback_enabled(was_enabled)
 
 
 def peel(tensor: Tensor) -> tuple[Tensor, list[int]]:

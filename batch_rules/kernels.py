@@ -35,7 +35,7 @@ def kernel_for(rule: Rule) -> Callable[..., Any]:
 
 def _runner(rule: Rule, convention: Convention, eager: Callable[..., Any]) -> Run:
     if rule.kind is Kind.BATCHES:
-        return lambda keys, values: _on_batches(rule, eager, values)
+        return lambda keys, values: _with_batch_rule(rule, eager, values)
     if rule.kind is Kind.DECOMPOSES:
         return lambda keys, values: rule.function(*values)
     stock = torch.library.get_kernel(rule.op, rule.key)
@@ -44,7 +44,21 @@ def _runner(rule: Rule, convention: Convention, eager: Callable[..., Any]) -> Ru
     )
 
 
-def _on_batches(rule: Rule, eager: Callable[..., Any], values: list[Any]) -> Any:
+def _with_batch_rule(rule: Rule, eager: Callable[..., Any], values: list[Any]) -> Any:
+    output = on_batches(rule.function, values, rule.broadcasts, "" if rule.repairs else rule.name)
+    if output is not None:
+        return output
+    with below_this_level():
+        return eager(*values)
+
+
+def on_batches(
+    function: Callable[..., Any], values: list[Any], broadcasts: bool = False, needs_lanes: str = ""
+) -> Any:
+    """Calls `function` on the innermost vmap's batches. None if only outer ones batch anything.
+
+    `needs_lanes` names an op for which to refuse an empty batch.
+    """
     level = current_level()
     size = None
     unbatched = []
@@ -57,14 +71,14 @@ def _on_batches(rule: Rule, eager: Callable[..., Any], values: list[Any]) -> Any
                 else:
                     values[index] = batch = batch.movedim(dim, 0) if dim else batch
                     size = batch.shape[0]
-        if size is None:  # only an outer vmap batches them
-            return eager(*values)
-        if size == 0 and not rule.repairs:
-            raise RuntimeError(f"Batching rule not implemented for {rule.name} with no lanes")
+        if size is None:
+            return None
+        if size == 0 and needs_lanes:
+            raise RuntimeError(f"Batching rule not implemented for {needs_lanes} with no lanes")
         for index in unbatched:
             value = values[index]
-            values[index] = value[None] if rule.broadcasts else value.expand(size, *value.shape)
-        output = rule.function(*values)
+            values[index] = value[None] if broadcasts else value.expand(size, *value.shape)
+        output = function(*values)
         if isinstance(output, Tensor):
             return _as_lanes(output, size, level)
         return tuple(None if y is None else _as_lanes(y, size, level) for y in output)
@@ -84,7 +98,9 @@ def _cast(output: Any, dtypes: Dtypes) -> Any:
     return tuple(_cast(y, (dtype,)) if dtype else y for y, dtype in zip(output, dtypes))
 
 
-def _under_autocast(rule: Rule, run: Callable[[list[Any]], Any], values: list[Any], probe: Probe) -> Any:
+def _under_autocast(
+    rule: Rule, run: Callable[[list[Any]], Any], values: list[Any], probe: Probe
+) -> Any:
     """Autocast would look at the ops that the rule calls, not at the op that the user called."""
     device = next((value.device.type for value in values if isinstance(value, Tensor)), "cpu")
     if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):

@@ -51,13 +51,12 @@ class _NoLane(Exception):
     pass
 
 
-def _outline(value: Any) -> Hashable:
+def _outline(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
         return None if value.is_nested else value.shape, value.dtype, value.is_cpu
     if isinstance(value, list):
         return tuple(map(_outline, value))
-    # A float's value seldom decides, and may differ on every call.
-    return float if type(value) is float else (type(value), value)
+    return type(value), value  # 1 and 1.0 are equal, but promote differently
 
 
 def _first_lane(tensor: Tensor) -> Tensor:

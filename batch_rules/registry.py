@@ -64,7 +64,9 @@ class Registry:
                 op = overload(name)
                 if name in self._rules:
                     raise ValueError(f"{name} already has a rule")
-                _check_signature(name, op, function, takes_stock=kind in (Kind.WRAPS, Kind.PRECEDES))
+                _check_signature(
+                    name, op, function, takes_stock=kind in (Kind.WRAPS, Kind.PRECEDES)
+                )
                 known = internals.has_own_rule(op)
                 rule = Rule(name, op, function, kind, repairs, torch_has_rule=known, **options)
                 self._rules[name] = rule
@@ -78,7 +80,9 @@ def overload(name: str) -> OpOverload:
     packet, _, variant = rest.partition(".")
     op = getattr(getattr(torch.ops.aten, packet, None), variant or "default", None)
     if namespace != "aten" or not isinstance(op, OpOverload) or op.name() != name:
-        raise ValueError(f"{name} is no aten overload; write it as aten::name or aten::name.overload")
+        raise ValueError(
+            f"{name} is no aten overload; write it as aten::name or aten::name.overload"
+        )
     return op
 
 

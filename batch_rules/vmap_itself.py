@@ -61,10 +61,13 @@ def _placing_outputs(
 @contextmanager
 def repaired() -> Iterator[None]:
     module = internals.vmap_module
-    repairs = {"_flat_vmap": _with_a_stand_in_lane, "_maybe_remove_batch_dim": _placing_outputs}
+    repairs: dict[str, Callable[..., Any]] = {
+        "_flat_vmap": _with_a_stand_in_lane,
+        "_maybe_remove_batch_dim": _placing_outputs,
+    }
     originals = {name: getattr(module, name) for name in repairs}
     for name, repair in repairs.items():
-        setattr(module, name, partial(repair, originals[name]))  # type: ignore[arg-type]
+        setattr(module, name, partial(repair, originals[name]))
     try:
         yield
     finally:

@@ -74,11 +74,6 @@ def histogram_by_hand(x: Tensor) -> Tensor:
     return x.new_zeros(len(x), 16).scatter_add(1, places, ((x >= 0) & (x <= 1)).float())
 
 
-def edges_by_hand(x: Tensor) -> Tensor:
-    places = (torch.bucketize(x, EDGES, right=True) - 1).clamp(0, 15)
-    return x.new_zeros(len(x), 16).scatter_add(1, places, ((x >= 0) & (x <= 1)).float())
-
-
 def masked_scatter(x: Tensor, source: Tensor) -> Tensor:
     return x.masked_scatter(x > 0.5, source)
 
@@ -92,7 +87,7 @@ def gru_cell(x: Tensor, state: Tensor) -> Tensor:
     return torch.gru_cell(x, state, GATES, GATES)
 
 
-TABLE, GATES, EDGES = torch.rand(1000, 32), torch.rand(96, 32), torch.linspace(0, 1, 17)
+TABLE, GATES = torch.rand(1000, 32), torch.rand(96, 32)
 BILINEAR = torch.rand(8, 16, 16)
 VECTOR, MATRIX, IMAGES = (1024,), (32, 32), (2, 4, 16, 16)
 CASES = {
@@ -109,7 +104,6 @@ CASES = {
     "fractional_max_pool2d": folded(fractional_pool, IMAGES, (2, 4, 2)),
     "gru_cell": folded(gru_cell, (4, 32), (4, 32)),
     "histc": Case(lambda x: x.histc(16, 0, 1), histogram_by_hand, inputs(VECTOR)),
-    "histogram": Case(lambda x: x.histogram(EDGES)[0], edges_by_hand, inputs(VECTOR)),
     "index_reduce": Case(
         lambda x, i, s: x.index_reduce(0, i, s, "amax"),
         lambda x, i, s: x.flatten(0, 1).index_reduce(
@@ -126,7 +120,9 @@ CASES = {
         inputs(VECTOR, (1,)),
     ),
     "masked_scatter": Case(masked_scatter, masked_scatter_by_hand, inputs(VECTOR, VECTOR)),
-    "max_unpool2d": folded(partial(F.max_unpool2d, kernel_size=2), (2, 4, 8, 8), (256, (2, 4, 8, 8))),
+    "max_unpool2d": folded(
+        partial(F.max_unpool2d, kernel_size=2), (2, 4, 8, 8), (256, (2, 4, 8, 8))
+    ),
     "multi_margin_loss": by_rows(F.multi_margin_loss, MATRIX, (32, (32,))),
     "multilabel_margin_loss": by_rows(F.multilabel_margin_loss, (8, 16), (16, (8, 16))),
     "nearest-exact": folded(partial(F.interpolate, size=24, mode="nearest-exact"), IMAGES),
@@ -138,7 +134,9 @@ CASES = {
         ],
         inputs((16, 16)),
     ),
-    "put": Case(torch.put, lambda x, i, s: x.scatter(1, i, s), inputs(VECTOR, (1024, (64,)), (64,))),
+    "put": Case(
+        torch.put, lambda x, i, s: x.scatter(1, i, s), inputs(VECTOR, (1024, (64,)), (64,))
+    ),
     "renorm": Case(
         lambda x: x.renorm(2, 0, 1), lambda x: x.flatten(0, 1).renorm(2, 0, 1), inputs(MATRIX)
     ),
@@ -146,7 +144,7 @@ CASES = {
     "special.log_ndtr (pointwise)": alike(torch.special.log_ndtr, VECTOR),
     "t_copy (view copy)": Case(torch.t_copy, lambda x: x.mT.contiguous(), inputs(MATRIX)),
     "take": Case(torch.take, lambda x, i: x.gather(1, i), inputs(VECTOR, (1024, VECTOR))),
-    "tril_ (in place)": alike(lambda x: x.clone().tril_(), MATRIX),
+    "tril_": alike(lambda x: x.clone().tril_(), MATRIX),
     "unfold_backward": Case(
         lambda g: aten.unfold_backward(g, [259], 0, 4, 1),
         lambda g: aten.unfold_backward(g, [len(g), 259], 1, 4, 1),

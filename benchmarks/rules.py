@@ -6,7 +6,6 @@ Contenders take turns within one run, and each figure is the best of its turns.
 import statistics
 import sys
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -29,7 +28,10 @@ def race(**contenders: Callable[[], Any]) -> dict[str, float]:
     best: dict[str, float] = {}
     for _ in range(TURNS):
         for name, call in contenders.items():
-            with batch_rules.enabled() if name == "rules" else nullcontext(), suppress(RuntimeError):
+            with (
+                batch_rules.enabled() if name == "rules" else nullcontext(),
+                suppress(RuntimeError),
+            ):
                 times, deadline = [], time.perf_counter() + 0.03
                 while len(times) < 2 or time.perf_counter() < deadline:
                     began = time.perf_counter()
@@ -47,7 +49,9 @@ def ops() -> None:
             mapped = partial(vmap(lane), *args)
             looped = partial(forms.loop(lane, [0] * len(args), copy=False), *args)
             times = race(rules=mapped, stock=mapped, loop=looped, hand=partial(by_hand, *args))
-            ratios = [times.get(key, torch.nan) / times["rules"] for key in ("stock", "loop", "hand")]
+            ratios = [
+                times.get(key, torch.nan) / times["rules"] for key in ("stock", "loop", "hand")
+            ]
             cells = [name, lanes, f"{times['rules'] * 1e6:.0f} µs", *(f"{r:.2f}" for r in ratios)]
             print("|", " | ".join(map(str, cells)), "|", flush=True)
 
@@ -90,7 +94,7 @@ def status_of_models() -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
+    torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # warning is not its work
     parts = {"ops": ops, "models": models, "dispatch": dispatch, "status": status_of_models}
     for part in sys.argv[1:] or parts:
         parts[part]()

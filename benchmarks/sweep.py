@@ -1,4 +1,4 @@
-"""What the sweep costs, in yardsticks: `python -m benchmarks.sweep [cold|ops|workers|share|whole]`."""
+"""The sweep's cost in yardsticks: `python -m benchmarks.sweep [cold|ops|workers|share|whole]`."""
 
 import resource
 import subprocess

@@ -15,6 +15,7 @@ class Shell:
     def __init__(self, folder):
         self.folder = folder
         self.env = {**os.environ, "PYTHONPATH": str(ROOT)}
+        self.env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), self.env["PATH"]])
         for name in ("EXPECTTEST_ACCEPT", "PYTEST_XDIST_WORKER", "PYTEST_CURRENT_TEST"):
             self.env.pop(name, None)
 

@@ -8,7 +8,8 @@ from batch_rules.registry import decomposes, overload
 
 _NAMES = """
     _upsample_nearest_exact1d.vec _upsample_nearest_exact2d.vec _upsample_nearest_exact3d.vec
-    affine_grid_generator_backward bilinear chalf column_stack ctc_loss.Tensor diagflat fft_ihfft2 fft_ihfftn
+    affine_grid_generator_backward
+    bilinear chalf column_stack ctc_loss.Tensor diagflat fft_ihfft2 fft_ihfftn
     kl_div linalg_pinv.rcond_tensor linalg_tensorsolve lu_solve margin_ranking_loss
     multilabel_margin_loss nanquantile nanquantile.scalar pdist quantile quantile.scalar stft
     stft.center triplet_margin_loss

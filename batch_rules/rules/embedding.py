@@ -1,11 +1,15 @@
 """Embedding bags."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from batch_rules import internals
+from batch_rules.kernels import on_batches
 from batch_rules.registry import decomposes, precedes
+from batch_rules.shapes import fold, unfold
 
 _SUM, _MEAN, _MAX = range(3)
 _KERNELS = ["", "_forward_only", "_backward", "_per_sample_weights_backward"]
@@ -28,12 +32,19 @@ def embedding_bag(
 ) -> tuple:
     """Looks the rows up and reduces them by bag. Gradients are dense.
 
-    Of the other three outputs, which only the kernel's own backward reads, the last is empty.
+    The other three outputs, which only the kernel's own backward reads, are empty.
     """
-    if scale_grad_by_freq or indices.dim() != 1:
+    lookups = [x for x in (indices, offsets, per_sample_weights) if x is not None]
+    is_plain = not (internals.derivative_modes() or internals.peel(weight)[1])
+    if scale_grad_by_freq or (is_plain and not any(map(internals.is_batched, lookups))):
         options = mode, sparse, per_sample_weights, include_last_offset, padding_idx
         return stock(weight, indices, offsets, scale_grad_by_freq, *options)
     count = len(offsets) - include_last_offset
+    if is_plain:
+        all_bags = partial(_all_bags, weight, mode, sparse, padding_idx)
+        joined = on_batches(all_bags, [indices, offsets[:count], per_sample_weights])
+        if joined is not None:
+            return joined, *[offsets[:0]] * 3
     positions = torch.arange(len(indices), dtype=offsets.dtype, device=indices.device)
     bags = torch.searchsorted(offsets.contiguous(), positions, right=True) - 1
     if padding_idx is not None:
@@ -43,7 +54,9 @@ def embedding_bag(
         rows = rows * per_sample_weights[:, None]
     # One bag more than asked for takes the padding, and whatever lies beyond the last offset.
     bins = torch.zeros(count + 1, weight.shape[1], dtype=weight.dtype, device=weight.device)
-    sizes = torch.zeros_like(bins[:, 0], dtype=bags.dtype).scatter_add(0, bags, torch.ones_like(bags))
+    sizes = torch.zeros_like(bins[:, 0], dtype=bags.dtype).scatter_add(
+        0, bags, torch.ones_like(bags)
+    )
     places = bags[:, None].expand(rows.shape)
     if mode == _MAX:
         # From -inf, since even an excluded start shares the gradient in a tie.
@@ -53,7 +66,19 @@ def embedding_bag(
         reduced = bins.scatter_add(0, places, rows)
     if mode == _MEAN:
         reduced = reduced / sizes.clamp(min=1)[:, None]
-    return reduced[:count], bags, sizes[:count], bags[:0]
+    return reduced[:count], *[offsets[:0]] * 3
+
+
+def _all_bags(
+    weight: Tensor, mode: int, sparse: bool, padding_idx: int | None, *batches: Tensor
+) -> Tensor:
+    """With one table for all lanes, the kernel can take all their bags at once."""
+    indices, offsets, factors = batches
+    starts = torch.arange(len(indices), dtype=offsets.dtype, device=offsets.device)
+    offsets = offsets + starts[:, None] * indices.shape[1]
+    options = mode, sparse, None if factors is None else fold(factors), False, padding_idx
+    bags = torch.embedding_bag(weight, fold(indices), fold(offsets), False, *options)[0]
+    return unfold(bags, len(indices))
 
 
 @decomposes("aten::embedding_renorm_")

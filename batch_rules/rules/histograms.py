@@ -15,11 +15,15 @@ Range = Sequence[float] | None
 
 
 def _totals(places: Tensor, weights: Tensor, size: int) -> Tensor:
-    return torch.zeros(size, dtype=weights.dtype, device=places.device).scatter_add(0, places, weights)
+    return torch.zeros(size, dtype=weights.dtype, device=places.device).scatter_add(
+        0, places, weights
+    )
 
 
 @wraps("aten::bincount")
-def bincount(stock: Callable[..., Tensor], x: Tensor, weights: Tensor | None, minlength: int) -> Tensor:
+def bincount(
+    stock: Callable[..., Tensor], x: Tensor, weights: Tensor | None, minlength: int
+) -> Tensor:
     """Only where `minlength` fixes the length. Beyond that it depends on each lane's data."""
     with internals.outside_transforms():
         values, _ = internals.peel(x)
@@ -72,18 +76,7 @@ def _histogram(
     return totals / totals.sum() / volumes
 
 
-@decomposes("aten::histogram.bins_tensor")
-def histogram(x: Tensor, bins: Tensor, weight: Tensor | None, density: bool) -> tuple[Tensor, Tensor]:
-    return _histogram([x.flatten()], [bins], weight, density), bins.clone()
-
-
-@decomposes("aten::histogram.bin_ct")
-def even_histogram(
-    x: Tensor, bins: int, range: Range, weight: Tensor | None, density: bool
-) -> tuple[Tensor, Tensor]:
-    return histogram(x, _even_edges(x, bins, range), weight, density)
-
-
+# `histogram` keeps its fallback, which is faster than this search. `histogramdd` has none.
 @decomposes("aten::histogramdd", "aten::histogramdd.int_bins", "aten::histogramdd.TensorList_bins")
 def histogramdd(
     x: Tensor, bins: int | list, range: Range, weight: Tensor | None, density: bool

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from batch_rules.registry import batches, decomposes, precedes, wraps
-from batch_rules.shapes import as_rows, aten, shifted
+from batch_rules.shapes import as_rows, aten, shifted, with_rank
 
 Stock = Callable[..., Tensor]
 
@@ -53,8 +53,8 @@ def index_reduce(
 
 @batches("aten::take")
 def take(x: Tensor, index: Tensor) -> Tensor:
-    rows = as_rows(x)
-    return rows.gather(1, _from_the_front(as_rows(index), rows.shape[1])).view(index.shape)
+    lanes = with_rank(torch.arange(len(x), device=x.device), index.dim())
+    return aten.index(as_rows(x), [lanes, index])
 
 
 @batches("aten::put")
@@ -78,7 +78,9 @@ def _ranks_in(mask: Tensor) -> Tensor:
 @decomposes("aten::masked_scatter")
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
-    values = torch.cat([source.new_zeros(1), source.flatten()]).gather(0, _ranks_in(mask))
+    if not source.numel():  # still an error if the mask asks for any
+        return torch.where(mask, source.new_zeros(1).gather(0, _ranks_in(mask)).view(x.shape), x)
+    values = source.flatten().gather(0, mask.flatten().cumsum(0).sub_(1).clamp_min_(0))
     return torch.where(mask, values.view(x.shape), x)
 
 
@@ -100,7 +102,9 @@ def nonzero_static(x: Tensor, size: int, fill_value: int) -> Tensor:
     places = torch.searchsorted(counts, torch.arange(1, size + 1, device=x.device))[:, None]
     strides = [max(1, prod(x.shape[d + 1 :])) for d in range(x.dim())]
     sizes = [max(1, n) for n in x.shape]
-    divisors, moduli = (torch.tensor(v, dtype=torch.long, device=x.device) for v in (strides, sizes))
+    divisors, moduli = (
+        torch.tensor(v, dtype=torch.long, device=x.device) for v in (strides, sizes)
+    )
     return torch.where(places < x.numel(), places // divisors % moduli, fill_value)
 
 
@@ -138,7 +142,13 @@ def has_scalar(element: float, test_elements: Tensor, assume_unique: bool, inver
 
 @batches("aten::segment_reduce")
 def segment_reduce(
-    data: Tensor, reduce: str, lengths: Tensor, indices: None, offsets: Tensor, axis: int, *rest: Any
+    data: Tensor,
+    reduce: str,
+    lengths: Tensor,
+    indices: None,
+    offsets: Tensor,
+    axis: int,
+    *rest: Any,
 ) -> Tensor:
     unsafe, initial = rest
     segments = {"lengths": lengths, "offsets": offsets, "axis": shifted(axis, data)}

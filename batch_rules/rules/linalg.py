@@ -65,6 +65,8 @@ def trilinear(i1: Tensor, i2: Tensor, i3: Tensor, *dims: Any) -> Tensor:
     rank = i1.dim() + len(missing[0])
 
     def letters_but(left_out: list[int]) -> str:
-        return "".join(ascii_letters[d] for d in range(rank) if d not in [i % rank for i in left_out])
+        return "".join(
+            ascii_letters[d] for d in range(rank) if d not in [i % rank for i in left_out]
+        )
 
     return torch.einsum(f"{','.join(map(letters_but, missing))}->{letters_but(summed)}", i1, i2, i3)

@@ -79,7 +79,9 @@ def _samples(batch: Tensor, like: Tensor) -> Tensor:
 
 @batches("aten::multilabel_margin_loss_forward")
 def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
-    losses, is_target = aten.multilabel_margin_loss_forward(_samples(x, x), _samples(target, x), NONE)
+    losses, is_target = aten.multilabel_margin_loss_forward(
+        _samples(x, x), _samples(target, x), NONE
+    )
     losses = unfold(losses, len(x)) if x.dim() == 3 else losses
     return _reduced(losses, reduction), is_target.view(target.shape)
 

@@ -40,7 +40,7 @@ def batch_norm_with_update(x: Tensor, *rest: Any) -> tuple:
 
 
 def _gradients(
-    grad: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor, over: Sequence[int]
+    grad: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor, over: list[int]
 ) -> tuple[Tensor, Tensor]:
     """The gradient by x, and the terms of that by the weight, for a normalisation `over` dims.
 

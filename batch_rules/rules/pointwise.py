@@ -38,8 +38,15 @@ for _name in ("_conj_physical", "fill.Scalar", "isclose", "special_airy_ai", "sp
 for _name in _POLYNOMIALS:
     for _variant in ("", ".x_scalar", ".n_scalar"):
         pointwise(f"aten::special_{_name}{_variant}")
-for _name in ("index_reduce_", "lerp_.Tensor", "masked_fill_.Tensor", "masked_scatter_", "tril_", "triu_"):
+for _name in (
+    "index_reduce_",
+    "lerp_.Tensor",
+    "masked_fill_.Tensor",
+    "masked_scatter_",
+):
     in_place(f"aten::{_name}")
+for _name in ("aten::tril_", "aten::triu_"):
+    batches(_name)(eager(_name))
 
 
 @decomposes("aten::masked_fill.Tensor")

@@ -55,12 +55,16 @@ def _one_direction(
 
 def recurrent(name: str, cell: Cell) -> None:
     @precedes(f"aten::{name}_cell")
-    def one_step(stock: Any, x: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any) -> Any:
+    def one_step(
+        stock: Any, x: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any
+    ) -> Any:
         state = (hx,) if isinstance(hx, Tensor) else hx
         state = cell(_affine(x, w_ih, b_ih), _affine(state[0], w_hh, b_hh), state)
         return state[0] if isinstance(hx, Tensor) else tuple(state)
 
-    @precedes(f"aten::{name}.input", avoids=["aten::mkldnn_rnn_layer", "aten::mkldnn_rnn_layer_backward"])
+    @precedes(
+        f"aten::{name}.input", avoids=["aten::mkldnn_rnn_layer", "aten::mkldnn_rnn_layer_backward"]
+    )
     def all_steps(
         stock: Any,
         x: Tensor,

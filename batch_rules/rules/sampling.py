@@ -70,7 +70,7 @@ def differentiable_grid_sampler(
     total: Any = 0
     for corner in product(*taps):
         place = sum(index * prod(sizes[d + 1 :]) for d, (index, _) in enumerate(corner))
-        weight: Any = prod(weight for _, weight in corner)  # type: ignore[misc]
+        weight: Any = prod(weight for _, weight in corner)
         index = torch.as_tensor(place)[:, None].expand(-1, image.shape[1], -1)
         total = total + pixels.gather(2, index) * weight[:, None]
     return total.unflatten(2, grid.shape[1:-1])
@@ -91,7 +91,9 @@ def _taps(
         taps = [(left, 1 - t), (left + 1, t)]
     else:
         weights = _far(t + 1), _near(t), _near(1 - t), _far(2 - t)
-        taps = [(_padded(left + i - 1, size, padding, align_corners), w) for i, w in enumerate(weights)]
+        taps = [
+            (_padded(left + i - 1, size, padding, align_corners), w) for i, w in enumerate(weights)
+        ]
     return [(i.clamp(0, size - 1).long(), w * ((i >= 0) & (i < size))) for i, w in taps]
 
 

@@ -38,7 +38,8 @@ def test_they_nest_survive_exceptions_and_restore_everything():
 
 def test_importing_changes_nothing_and_installing_may_come_first(shell):
     program = (
-        "import sys, torch; dump = lambda: torch._C._dispatch_dump('aten::histc'); before = dump(); "
+        "import sys, torch; dump = lambda: torch._C._dispatch_dump('aten::histc'); "
+        "before = dump(); "
         "import batch_rules; assert dump() == before and 'vmap_conformance' not in sys.modules; "
         "batch_rules.install(); x = torch.rand(2, 3); "
         "torch.vmap(torch.vmap(torch.nn.functional.mse_loss, (None, 0)), (0, None))(x, x[:1])"
@@ -59,7 +60,11 @@ def test_code_outside_a_transform_is_unaffected():
 @pytest.mark.parametrize(
     ("name", "rule", "message"),
     [
-        ("aten::histc", lambda x, bins: x, r"aten::histc takes \(x, bins\), but the operator takes"),
+        (
+            "aten::histc",
+            lambda x, bins: x,
+            r"aten::histc takes \(x, bins\), but the operator takes",
+        ),
         ("aten::histc", lambda x, bins, max, min: x, "but the operator takes"),
         ("aten::histc.nothing", lambda *args: None, "aten::histc.nothing is no aten overload"),
         ("histc", lambda *args: None, "histc is no aten overload"),
@@ -90,7 +95,9 @@ def test_no_rule_has_outlived_every_supported_release():
 
 def test_compile():
     def f(x):
-        return F.linear(x.take(torch.tensor([2, 0])), X[:, :2]).index_fill(0, torch.tensor([1]), x[0])
+        return F.linear(x.take(torch.tensor([2, 0])), X[:, :2]).index_fill(
+            0, torch.tensor([1]), x[0]
+        )
 
     with batch_rules.enabled():
         for transformed in (vmap(f), vmap(grad(lambda x: f(x).square().sum()))):

@@ -46,7 +46,9 @@ def encoder_layer(**options):
 
 
 def cnn(*middle):
-    return Model(lambda: nn.Sequential(nn.Conv2d(2, 4, 3), *(m() for m in middle)), floats(2, 2, 6, 6))
+    return Model(
+        lambda: nn.Sequential(nn.Conv2d(2, 4, 3), *(m() for m in middle)), floats(2, 2, 6, 6)
+    )
 
 
 def spatial_transformer(*space):
@@ -63,7 +65,9 @@ def bag(mode):
     def draw():
         return torch.randint(20, (7,)), torch.tensor([0, 2, 5])
 
-    return Model(lambda: Around(lambda b, *xs: b(*xs).tanh(), nn.EmbeddingBag(20, 6, mode=mode)), draw)
+    return Model(
+        lambda: Around(lambda b, *xs: b(*xs).tanh(), nn.EmbeddingBag(20, 6, mode=mode)), draw
+    )
 
 
 def pass_messages(send, update, x, sources, targets):
@@ -156,7 +160,9 @@ class Problem:
         self.argnums = tuple(range(len(self.names)))
 
     def output(self, *tensors):
-        return functional_call(self.module, dict(zip(self.names, tensors)), tensors[len(self.names) :])
+        return functional_call(
+            self.module, dict(zip(self.names, tensors)), tensors[len(self.names) :]
+        )
 
     def loss(self, *tensors):
         return self.output(*tensors).sin().sum()
@@ -193,7 +199,11 @@ def derivative(transform, order):
         last = (len(args) - 1,)
         plain = forms.autograd_jacobian(fn, last)
         # Several kernels have no double backward.
-        return transform(fn, last), forms.numeric_jacobian(plain, last, 1e-6) if order == 2 else plain, args
+        return (
+            transform(fn, last),
+            forms.numeric_jacobian(plain, last, 1e-6) if order == 2 else plain,
+            args,
+        )
 
     return pair
 

@@ -48,7 +48,9 @@ def test_refusals(call, code):
 
 def test_opinfos_draw_afresh_and_can_be_kept_from_reseeding():
     (dropout,) = (i for i in opinfo_db.torch_opinfos() if i.full_name == "nn.functional.dropout")
-    first, second = (next(opinfo_db.draw_samples(dropout, "cpu", torch.float64, False)) for _ in "ab")
+    first, second = (
+        next(opinfo_db.draw_samples(dropout, "cpu", torch.float64, False)) for _ in "ab"
+    )
     assert not torch.equal(first.input, second.input)
     ones = torch.ones(100)
     with opinfo_db.without_reseeding():
@@ -99,4 +101,9 @@ def test_batching_support():
     vmap(torch.sin)(X)
     names = ["aten::sin", "aten::matmul", "aten::histc", "aten::sin.out"]
     assert set(names) <= set(dispatch.aten_overloads())
-    assert [*map(dispatch.batching_support, names)] == ["rule", "decomposition", "fallback", "nothing"]
+    assert [*map(dispatch.batching_support, names)] == [
+        "rule",
+        "decomposition",
+        "fallback",
+        "nothing",
+    ]

@@ -86,7 +86,9 @@ def test_letter_case_of_ops_is_forgiven_unless_it_tells_two_apart():
 
 
 names = st.text("abT_.:|<[]=#é", min_size=1, max_size=8)
-codes = st.sets(st.sampled_from(["values", "no-rule", "aten::add.Tensor"])).map(sorted).map(" ".join)
+codes = (
+    st.sets(st.sampled_from(["values", "no-rule", "aten::add.Tensor"])).map(sorted).map(" ".join)
+)
 verdicts = st.dictionaries(
     st.builds(Key, names, st.sampled_from(CHECK_NAMES)),
     st.builds(Verdict, st.sampled_from(Status), codes),
@@ -105,7 +107,9 @@ def test_notes(tmp_path):
     text = "[add  SUB]\r\nJac*\tjvp: See https://example.org/a#b, issue #1: it is known.\r\n"
     (tmp_path / "notes.txt").write_text(text, encoding="utf-8-sig")
     notes = read_notes(tmp_path)
-    assert notes.about(Key("sub", "jacfwd")) == "See https://example.org/a#b, issue #1: it is known."
+    assert (
+        notes.about(Key("sub", "jacfwd")) == "See https://example.org/a#b, issue #1: it is known."
+    )
     assert notes.about(Key("sub", "vmap")) == ""
 
 

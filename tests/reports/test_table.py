@@ -7,7 +7,9 @@ from expecttest import assert_expected_inline
 
 ROOT = Path(__file__).parents[2]
 FILES = {
-    "torch-2.13/cpu-float64.txt": "[__getitem__]\nwrong values: vmap\npass: grad\n[=a|<b>]\npass: vmap",
+    "torch-2.13/cpu-float64.txt": (
+        "[__getitem__]\nwrong values: vmap\npass: grad\n[=a|<b>]\npass: vmap"
+    ),
     "torch-2.13/cpu-float64-rules.txt": "[__getitem__]\npass: vmap",
     "torch-2.14/cpu-float64.txt": "[__getitem__]\npass: vmap\nerror: grad\n[new]\npass: vmap",
 }
@@ -23,13 +25,45 @@ def expected(tmp_path):
 
 
 def test_markdown(cli):
-    assert_expected_inline(cli("table", "--target", "torch-2.13", "--checks", "vmap")[1], """""")
+    out = cli("table", "--target", "torch-2.13", "--checks", "vmap")[1]
+    assert_expected_inline(
+        out,
+        r"""# Status of each op
+
+Written by `vmap-conformance table`.
+
+## Totals for torch-2.13/cpu-float64
+
+| check | results | wrong | pass |
+| --- | --- | --- | --- |
+| vmap | 2 | 1/2 | 1/2 |
+| all | 2 | 1/2 | 1/2 |
+
+## Totals for torch-2.13/cpu-float64-rules
+
+| check | results | pass |
+| --- | --- | --- |
+| vmap | 2 | 2/2 |
+| all | 2 | 2/2 |
+
+## Ops for torch-2.13/cpu-float64
+
+Where `batch_rules` changes a status, the cell reads stock -> with the rules.
+
+| op | vmap | reasons and notes |
+| --- | --- | --- |
+| =a\|\<b\> | pass |  |
+| `__getitem__` | **wrong** -> pass | wrong values; =1 \| \</script\>\*x\* |
+""",
+    )
 
 
 def test_diff(cli):
     status, out, _ = cli("diff", "torch-2.13", "torch-2.14")
     assert status == 1
-    assert_expected_inline(out, """\
+    assert_expected_inline(
+        out,
+        """\
 Regressions (1)
   __getitem__ grad: pass -> error
 Fixes (1)
@@ -38,8 +72,38 @@ New (1)
   new vmap: pass
 Removed (1)
   =a|<b> vmap: pass
-""")
-    assert_expected_inline(cli("diff", "torch-2.13", "torch-2.14", "--format", "markdown")[1], """""")
+""",
+    )
+    out = cli("diff", "torch-2.13", "torch-2.14", "--format", "markdown")[1]
+    assert_expected_inline(
+        out,
+        r"""## torch-2.13 to torch-2.14
+
+### Regressions (1)
+
+| op | checks | before | after |
+| --- | --- | --- | --- |
+| `__getitem__` | grad | pass | error |
+
+### Fixes (1)
+
+| op | checks | before | after |
+| --- | --- | --- | --- |
+| `__getitem__` | vmap | wrong values | pass |
+
+### New (1)
+
+| op | checks | before | after |
+| --- | --- | --- | --- |
+| `new` | vmap |  | pass |
+
+### Removed (1)
+
+| op | checks | before | after |
+| --- | --- | --- | --- |
+| =a\|\<b\> | vmap | pass |  |
+""",
+    )
     assert cli("diff", "torch-2.13", "torch-2.13/cpu-float64-rules")[0] == 0
 
 

@@ -16,7 +16,7 @@ FAULTS = [
     ("linalg.pinv", "vmap", "wrong"),
     ("column_stack", "vmap", "unsupported"),
     (f"{F}mse_loss", "vmap_nested", "error"),
-    ("cdist", "vmap_nested", "error"),
+    ("cdist", "vmap_nested", "wrong"),
     (f"{F}adaptive_avg_pool2d", "vmap_empty", "wrong"),
     (f"{F}adaptive_avg_pool3d", "vmap_empty", "wrong"),
     (f"{F}fold", "vmap_empty", "wrong"),
@@ -90,4 +90,6 @@ def test_nothing_compared_is_no_pass(evaluator_for):
 
 def test_the_legacy_api_gives_the_same_verdicts(evaluator_for):
     new, old = evaluator_for("cummax"), evaluator_for("cummax", api="functorch")
-    assert [old.result(c).verdict for c in CHECK_NAMES] == [new.result(c).verdict for c in CHECK_NAMES]
+    assert [old.result(c).verdict for c in CHECK_NAMES] == [
+        new.result(c).verdict for c in CHECK_NAMES
+    ]

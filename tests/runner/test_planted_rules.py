@@ -40,5 +40,7 @@ def test_correct_twin_passes(right, plant):
     assert right[plant.op, plant.check]["status"] in ("pass", "fallback")
     store = Store(SHIPPED)
     stock = store.read(store.nearest(Options().target()))
-    faults = [key for key, r in right.items() if key[0] == plant.op and Status(r["status"]).is_fault]
+    faults = [
+        key for key, r in right.items() if key[0] == plant.op and Status(r["status"]).is_fault
+    ]
     assert [key for key in faults if not stock[key].status.is_fault] == []

@@ -1,30 +1,47 @@
-"""Runs each script from stdin in a fork of a process that has only imported torch."""
+"""Runs scripts, each in a fork of a process that has done nothing but import torch."""
 
 import json
 import os
+import subprocess
 import sys
 import traceback
+from contextlib import contextmanager
 
-import torch._dynamo  # torch.func.grad imports it, which would take each script seconds
+
+@contextmanager
+def clean_processes():
+    """Yields a function from a script to how it ended: its error and line, or its signal."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-I", __file__], **pipes) as server:
+
+        def run(script):
+            print(json.dumps(script), file=server.stdin, flush=True)
+            return {"error": None, "line": "", "signal": None} | json.loads(
+                server.stdout.readline()
+            )
+
+        yield run
 
 
-def run(script):
-    ending = {"error": None, "line": ""}
+def ending_of(script):
     try:
         exec(compile(script, "<script>", "exec"), {"__name__": "__main__"})
     except BaseException as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == "<script>"]
         line = script.splitlines()[frames[0].lineno - 1] if frames else ""
-        ending = {"error": type(error).__name__, "line": line, "message": str(error)[:300]}
-    return ending
+        return {"error": type(error).__name__, "line": line, "message": str(error)[:300]}
+    return {}
 
 
-torch.set_num_threads(1)
-replies = os.fdopen(os.dup(1), "w")
-os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-for request in sys.stdin:
-    if os.fork() == 0:
-        print(json.dumps({**run(json.loads(request)), "signal": None}), file=replies, flush=True)
-        os._exit(0)
-    if killer := os.WTERMSIG(os.wait()[1]):
-        print(json.dumps({"error": None, "line": "", "signal": killer}), file=replies, flush=True)
+if __name__ == "__main__":
+    import torch._dynamo  # torch.func.grad imports it, which would take each script seconds
+
+    torch.set_num_threads(1)
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    for request in sys.stdin:
+        if os.fork() == 0:
+            print(json.dumps(ending_of(json.loads(request))), file=replies, flush=True)
+            os._exit(0)
+        if killer := os.WTERMSIG(os.wait()[1]):
+            print(json.dumps({"signal": killer}), file=replies, flush=True)

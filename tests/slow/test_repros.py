@@ -1,14 +1,11 @@
 """Every recorded fault has a script that shows it, in a process that has only imported torch."""
 
-import json
 import signal
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 
+from tests.slow.clean_process import clean_processes
 from vmap_conformance.records.options import Options
 from vmap_conformance.records.result import Result
 from vmap_conformance.records.store import SHIPPED, Store
@@ -28,13 +25,7 @@ def sandbox():
 
 @pytest.fixture(scope="module")
 def run_clean():
-    command = [sys.executable, "-I", Path(__file__).with_name("clean_process.py")]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
-
-        def run(script):
-            print(json.dumps(script), file=server.stdin, flush=True)
-            return json.loads(server.stdout.readline())
-
+    with clean_processes() as run:
         yield run
 
 

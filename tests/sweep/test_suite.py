@@ -38,7 +38,9 @@ def test_pytest_accepts_then_compares(shell):
     assert changed.returncode == 1
     assert "expected: error\nobserved: pass\n" in changed.stdout  # an improvement fails too
     assert "expected: pass\nobserved: wrong values\n  leaky(float64[4])" in changed.stdout
-    assert "to accept: EXPECTTEST_ACCEPT=1 pytest test_mine.py::test_op::leaky-vmap" in changed.stdout
+    assert (
+        "to accept: EXPECTTEST_ACCEPT=1 pytest test_mine.py::test_op::leaky-vmap" in changed.stdout
+    )
 
 
 def test_update_run_and_prune(shell):

@@ -1,13 +1,10 @@
 """`check` and `assert_conforms`: the sweep's engine, on one function."""
 
 import inspect
-import random
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy
 import torch
 
 from vmap_conformance.api.report import CheckResult, Report

@@ -154,7 +154,9 @@ def spread(
         for placement in placements if index == 0 or everywhere else [first]:
             if (subset, placement) not in met:
                 yield alike[0], place(alike[0], subset, placement)
-        for twist, placement in product(wanted, [first, last] if index == 0 and everywhere else [first]):
+        for twist, placement in product(
+            wanted, [first, last] if index == 0 and everywhere else [first]
+        ):
             if (subset, (twist, placement is first)) not in met:
                 layouts = ((s, twist(s, place(s, subset, placement))) for s in alike)
                 yield from [(s, layout) for s, layout in layouts if layout][:1]

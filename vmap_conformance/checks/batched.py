@@ -81,7 +81,9 @@ def inplace_cases(pool: Pool) -> Iterator[Case]:
     sources = pool.own + pool.derived
     if not pool.op.inplace:
         sources = [sample for sample in sources if sample.eager.mutated]
-    samples = [s.derive("variant", "in place", fn=fn, in_place=True) for s in pool.some(sources, 24)]
+    samples = [
+        s.derive("variant", "in place", fn=fn, in_place=True) for s in pool.some(sources, 24)
+    ]
     # A lane that grew would run into the next, in the loop as well.
     samples = [s for s in samples if s.eager.mutated and not s.eager.grows]
     # The op is given a copy of the batch, and a copy has no gaps.

@@ -108,7 +108,7 @@ def build(names: Sequence[str | None], case: Case, setting: Setting) -> Trial:
 
 def _jacobian(name: str | None, argnums: tuple[int, ...], case: Case, setting: Setting) -> Step:
     options = {"randomness": "same"} if name == "jacfwd" and case.sample.eager.draws else {}
-    return steps.jacobian(name and getattr(setting.api, name), argnums, **options)
+    return steps.jacobian(getattr(setting.api, name) if name else None, argnums, **options)
 
 
 def derivative_check(*names: str | None) -> Check:

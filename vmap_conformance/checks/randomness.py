@@ -7,7 +7,7 @@ from itertools import product
 import torch
 
 from vmap_conformance.batching import spread as kinds
-from vmap_conformance.batching.layout import Layout, batch_sample
+from vmap_conformance.batching.layout import batch_sample
 from vmap_conformance.batching.spread import place, subsets
 from vmap_conformance.checks import forms, steps
 from vmap_conformance.checks.batched import precision_of

@@ -20,7 +20,10 @@ from vmap_conformance.sweep.plugin import CONTROLLER
 _PYTEST_ARGS = [
     *(f"--config-file={os.devnull}", "--noconftest", "--disable-plugin-autoload", "--assert=plain"),
     *("-pxdist.plugin", "-pvmap_conformance.sweep.plugin"),
-    *(f"-pno:{name}" for name in ("terminal", "cacheprovider", "logging", "faulthandler", "stepwise")),
+    *(
+        f"-pno:{name}"
+        for name in ("terminal", "cacheprovider", "logging", "faulthandler", "stepwise")
+    ),
     *("--pyargs", "vmap_conformance.sweep.test_ops"),
 ]
 _FEW_OPS = 8  # a worker takes longer to start than these take to run

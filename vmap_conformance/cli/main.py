@@ -43,7 +43,9 @@ def main(args: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except Exception:
-        return _fail(f"a failure of the harness:\n{traceback.format_exc()}", HarnessError.exit_status)
+        return _fail(
+            f"a failure of the harness:\n{traceback.format_exc()}", HarnessError.exit_status
+        )
 
 
 def _fail(message: str, status: int) -> int:

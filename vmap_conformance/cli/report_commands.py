@@ -70,7 +70,7 @@ def diff(before: str, after: tuple[str, ...], form: str, expected: str | None) -
         raise UsageError("the two sides have no op and check in common")
     changes = changes_between(old, new)
     if form == "markdown":
-        lines = list(diff_report.as_markdown(f"{before} → {' '.join(after)}", changes))
+        lines = list(diff_report.as_markdown(f"{before} to {' '.join(after)}", changes))
     else:
         lines = list(terminal.changes(changes, {})) or ["No changes."]
     click.echo("\n".join(lines))

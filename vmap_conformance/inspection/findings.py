@@ -59,7 +59,7 @@ class Findings:
             lines += [f"  {op} at {', '.join(sites)}", f"      {known_faults()[op]}"]
         if self.verified is not None:
             verdict = "DISAGREEMENT with the loop:" if self.disagreements else "all agree."
-            count = plural(self.verified, "vmap call")
-            lines += ["", f"Recomputed {count}: {verdict if self.verified else 'none compared.'}"]
+            calls = plural(self.verified, "vmap call")
+            lines += ["", f"Recomputed {calls}: {verdict if self.verified else 'none compared.'}"]
             lines += [f"  {site}: {text}" for site, text in self.disagreements.items()]
         return printable("\n".join(lines))

@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 
 from vmap_conformance.checks.forms import lane
-from vmap_conformance.compare import Tolerance, coarsest, difference, largest, tolerance_for, widened
+from vmap_conformance.compare import (
+    Tolerance,
+    coarsest,
+    difference,
+    largest,
+    tolerance_for,
+    widened,
+)
 from vmap_conformance.errors import one_line
 from vmap_conformance.internals.hooks import VmapCall, outside_transforms, plain_copy
 from vmap_conformance.internals.pytree import tree_leaves

@@ -67,7 +67,7 @@ def _can_loop_over(schema: Any) -> bool:
 
 @contextmanager
 def noting_batched_calls(note: Callable[[str], None]) -> Iterator[None]:
-    """Calls `note` with each overload that is given a batched tensor, and then runs it as before."""
+    """Calls `note` with each overload that gets a batched tensor, and then runs it as before."""
     library = torch.library.Library("aten", "IMPL")
 
     def watch(name: str, key: str) -> None:

@@ -70,15 +70,13 @@ def _embedding(make: Make) -> Samples:
 
 
 def _fold(make: Make) -> Samples:
-    for leading, (columns, options) in product(
-        [(), (2,)],
-        [
-            ((8, 6), {"kernel_size": 2}),
-            ((6, 4), {"kernel_size": (2, 3)}),
-            ((8, 6), {"kernel_size": 2, "padding": 1, "stride": 2}),
-            ((4, 2), {"kernel_size": 2, "dilation": 2}),
-        ],
-    ):
+    windows: list[tuple[tuple[int, int], dict[str, Any]]] = [
+        ((8, 6), {"kernel_size": 2}),
+        ((6, 4), {"kernel_size": (2, 3)}),
+        ((8, 6), {"kernel_size": 2, "padding": 1, "stride": 2}),
+        ((4, 2), {"kernel_size": 2, "dilation": 2}),
+    ]
+    for leading, (columns, options) in product([(), (2,)], windows):
         yield SampleInput(make((*leading, *columns)), (3, 4), **options)
 
 
@@ -95,21 +93,30 @@ def _cell(kind: str, make: Make) -> Samples:
         states = make((batch, hidden)), make((batch, hidden))
         biases = [make((rows,)), make((rows,))] if has_bias else []
         weights = make((rows, features)), make((rows, hidden)), *biases
-        yield SampleInput(make((batch, features)), states if kind == "lstm" else states[0], *weights)
+        yield SampleInput(
+            make((batch, features)), states if kind == "lstm" else states[0], *weights
+        )
 
 
 def _recurrent(kind: str, make: Make) -> Samples:
     steps, batch, features, hidden = 3, 2, 4, 3
     rows = _GATES[kind] * hidden
     # layers, directions, has bias, batch first, projected size, dropout
-    variants = [(1, 1, True, False, 0, 0.0), (1, 2, False, True, 0, 0.0), (2, 1, True, True, 0, 0.5)]
+    variants = [
+        (1, 1, True, False, 0, 0.0),
+        (1, 2, False, True, 0, 0.0),
+        (2, 1, True, True, 0, 0.5),
+    ]
     if kind == "lstm":
         variants.append((2, 2, True, False, 2, 0.0))
     for layers, directions, has_bias, batch_first, projected, dropout in variants:
         width = projected or hidden
         weights = []
         for layer, _ in product(range(layers), range(directions)):
-            weights += [make((rows, width * directions if layer else features)), make((rows, width))]
+            weights += [
+                make((rows, width * directions if layer else features)),
+                make((rows, width)),
+            ]
             weights += [make((rows,)), make((rows,))] if has_bias else []
             weights += [make((projected, hidden))] if projected else []
         states = [make((layers * directions, batch, size)) for size in (width, hidden)]
@@ -120,7 +127,7 @@ def _recurrent(kind: str, make: Make) -> Samples:
 
 def _opinfo(name: str, op: Any, samples: Callable[[Make], Samples], **fields: Any) -> Any:
     def sample_inputs(info: Any, device: str, dtype: torch.dtype, requires_grad: bool) -> Samples:
-        options = {"device": device, "dtype": dtype, "requires_grad": requires_grad}
+        options: dict[str, Any] = {"device": device, "dtype": dtype, "requires_grad": requires_grad}
         return samples(partial(make_tensor, low=-1, high=1, **options))
 
     fields = {"method_variant": None, "inplace_variant": None, **fields}

@@ -60,7 +60,10 @@ def dim_positions(fn: Function, aten_names: Iterable[str] = ()) -> frozenset[int
     if not signatures:
         return None
     return frozenset(
-        index for names in signatures for index, name in enumerate(names) if DIM_NAME.fullmatch(name)
+        index
+        for names in signatures
+        for index, name in enumerate(names)
+        if DIM_NAME.fullmatch(name)
     )
 
 

@@ -73,9 +73,7 @@ class Pool:
         drawn, _ = draw_samples(self.op, partial(self.op.draw, True), "sample", self.seed)
         drawn = [replace(s, wrapper=self.op.gradcheck_wrapper) for s in drawn if s.tensors]
         sources = [
-            self._distinct(sample)
-            for sample in self.some(drawn, 40)
-            if not sample.eager.error
+            self._distinct(sample) for sample in self.some(drawn, 40) if not sample.eager.error
         ]
         own = [sample for sample in map(for_derivatives, sources) if sample]
         if not own:

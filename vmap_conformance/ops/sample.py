@@ -114,7 +114,9 @@ class Sample:
 
     def call_plainly(self, *tensors: Tensor) -> Any:
         args, kwargs = self.template.fill(tensors)
-        output = self.wrapper(self.fn, *args, **kwargs) if self.wrapper else self.fn(*args, **kwargs)
+        output = (
+            self.wrapper(self.fn, *args, **kwargs) if self.wrapper else self.fn(*args, **kwargs)
+        )
         if self.well_defined:
             output = self.well_defined(output)
         if self.kept_outputs is None:

@@ -12,7 +12,9 @@ _WEIGHT_OF_A_PATH = 3  # another path through the op shows more than another opt
 def most_varied(samples: Sequence[Sample], count: int) -> list[Sample]:
     """Up to `count` samples, each showing the most that the earlier ones did not."""
     must_choose = len(samples) > count
-    remaining = {sample: _features(sample, must_choose) for sample in sorted(samples, key=richness)[::-1]}
+    remaining = {
+        sample: _features(sample, must_choose) for sample in sorted(samples, key=richness)[::-1]
+    }
     chosen: list[Sample] = []
     seen: set[Hashable] = set()
     while remaining and len(chosen) < count:
@@ -37,7 +39,9 @@ def _features(sample: Sample, with_kernels: bool) -> set[Hashable]:
     if with_kernels and not sample.derivation:
         features |= {(copy, frozenset(sample.kernels)) for copy in range(_WEIGHT_OF_A_PATH)}
     for key, value in sample.template.constants():
-        features.add((key, "other" if callable(value) or isinstance(value, Tensor) else repr(value)))
+        features.add(
+            (key, "other" if callable(value) or isinstance(value, Tensor) else repr(value))
+        )
     for position, tensor in enumerate(sample.tensors[:6]):
         is_square = tensor.dim() > 1 and tensor.shape[-1] == tensor.shape[-2]
         features.add((position, tensor.dim(), tensor.numel() == 0, 1 in tensor.shape, is_square))

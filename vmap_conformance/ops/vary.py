@@ -73,7 +73,12 @@ def _variations(tensor: Tensor) -> Iterator[Variation]:
 
 
 def _may_be_offsets(tensor: Tensor) -> bool:
-    return tensor.dim() == 1 and len(tensor) > 1 and bool(tensor[0] == 0) and bool((tensor.diff() >= 0).all())
+    return (
+        tensor.dim() == 1
+        and len(tensor) > 1
+        and bool(tensor[0] == 0)
+        and bool((tensor.diff() >= 0).all())
+    )
 
 
 def _is_distribution(tensor: Tensor) -> bool:

@@ -2,7 +2,6 @@
 
 import hashlib
 import tempfile
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +16,9 @@ from vmap_conformance.records.target import Target
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the files inside the package, a checkout beside it.
-SHIPPED = _PACKAGE / "expected" if (_PACKAGE / "expected").is_dir() else _PACKAGE.parent / "expected"
+SHIPPED = (
+    _PACKAGE / "expected" if (_PACKAGE / "expected").is_dir() else _PACKAGE.parent / "expected"
+)
 
 
 @dataclass(frozen=True)

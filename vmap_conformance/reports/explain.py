@@ -72,7 +72,10 @@ def explain(evaluator: Evaluator, check: str, setup: Sequence[str] = ()) -> Expl
         ("got", _values(outcome.got)),
         ("wanted", _values(outcome.want)),
         *(("passes", f"with {change}") for change in passing),
-        *(("rule", f"{name} at {_location(rule)}") for name, rule in _relevant(rules, trial).items()),
+        *(
+            ("rule", f"{name} at {_location(rule)}")
+            for name, rule in _relevant(rules, trial).items()
+        ),
     ]
     if trial.order:
         with evaluator.trying(check, api=without_vmap) as try_case:
@@ -99,7 +102,9 @@ def script_for_death(death: Result, session: Session, op: str, check: str) -> st
                 if str(case) == death.case:
                     trial = CHECKS[check].build(case, Setting(evaluator.api, pool.seed))
                     outcome = Outcome(death.status, detail=death.detail)
-                    return repro.script(f"{op} under {check}", trial, outcome, _setup_lines(session))
+                    return repro.script(
+                        f"{op} under {check}", trial, outcome, _setup_lines(session)
+                    )
     return ""
 
 

@@ -76,7 +76,9 @@ def _test(trial: Trial, outcome: Outcome, source: Source) -> list[str]:
     tolerance, options = tolerance_of(trial), "equal_nan=True"
     if outcome.codes & {"derivative", "derivative-nan"}:
         wide = all(tensor is in_double(tensor) for tensor in trial.inputs)
-        arguments = "inputs" if wide else "[x.double() if x.is_floating_point() else x for x in inputs]"
+        arguments = (
+            "inputs" if wide else "[x.double() if x.is_floating_point() else x for x in inputs]"
+        )
         want = f"want = {composed(trial.numeric_forms(STEP_SIZES[trial.order]))}(*{arguments})"
         tolerance, options = Tolerance(0, 10 * References(trial).numeric_doubt), "check_dtype=False"
     limits = f"rtol={tolerance.rtol:.1g}, atol={tolerance.atol:.1g}"

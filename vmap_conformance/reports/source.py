@@ -54,7 +54,9 @@ class Source:
             return self._names[id(value)][0]
         if isinstance(value, tuple | list):
             items = ", ".join(map(self.literal, value))
-            return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+            return (
+                f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+            )
         if isinstance(value, dict):
             return f"{{{', '.join(f'{k!r}: {self.literal(v)}' for k, v in value.items())}}}"
         if isinstance(value, partial):
@@ -115,7 +117,9 @@ class Source:
         return f"torch.ops.{name}"
 
     def function_class(self, cls: type) -> str:
-        self.rules.update({k: getattr(cls, k) for k in ("vmap", "backward", "jvp") if k in vars(cls)})
+        self.rules.update(
+            {k: getattr(cls, k) for k in ("vmap", "backward", "jvp") if k in vars(cls)}
+        )
         if self._imported(cls) is None:
             definition = f"# Define {cls.__name__} here."
             with suppress(OSError, TypeError):
@@ -152,13 +156,13 @@ def function_source(sample: Sample, source: Source) -> str:
     tracer = _Tracer(source)
     traced = replace(sample, fn=tracer.as_one_call(sample.fn))
     vars(traced)["eager"] = sample.eager
-    apply = torch.autograd.Function.apply.__func__  # type: ignore[attr-defined]
+    apply = inspect.getattr_static(torch.autograd.Function, "apply")
 
     def traced_apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         name = f"{source.function_class(cls)}.apply"
-        return tracer.record(name, partial(apply, cls), args, kwargs)
+        return tracer.record(name, apply.__get__(None, cls), args, kwargs)
 
-    patch = mock.patch.object(torch.autograd.Function, "apply", classmethod(traced_apply))
+    patch: Any = mock.patch.object(torch.autograd.Function, "apply", classmethod(traced_apply))
     try:
         with without_reseeding(), patch, tracer:
             output = traced(*tensors)

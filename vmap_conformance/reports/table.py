@@ -43,7 +43,9 @@ class Table:
         chosen_statuses = select("status", statuses, [status.value for status in Status])
         verdicts, totals = {}, {}
         for target, found in everything.items():
-            kept = {k: v for k, v in found.items() if k.op in chosen_ops and k.check in chosen_checks}
+            kept = {
+                k: v for k, v in found.items() if k.op in chosen_ops and k.check in chosen_checks
+            }
             counts: dict[str, Counter[Status]] = {check: Counter() for check in chosen_checks}
             for key, verdict in kept.items():
                 counts[key.check][verdict.status] += 1
@@ -121,7 +123,7 @@ def _grid(table: Table, target: Target) -> Iterator[str]:
     with_rules = table.verdicts[twin] if twin else {}
     checks = list(table.totals[target])
     if twin:
-        yield "Where `batch_rules` changes a status, the cell reads stock → with the rules."
+        yield "Where `batch_rules` changes a status, the cell reads stock -> with the rules."
         yield ""
 
     def row(op: str) -> list[str]:
@@ -141,8 +143,8 @@ def _grid(table: Table, target: Target) -> Iterator[str]:
 
 def _cell(stock: Verdict | None, with_rules: Verdict | None) -> str:
     statuses = dict.fromkeys(verdict.status for verdict in (stock, with_rules) if verdict)
-    text = " → ".join(f"**{status}**" if status.is_fault else status for status in statuses)
-    return text if stock or not text else f"→ {text}"
+    text = " -> ".join(f"**{status}**" if status.is_fault else status for status in statuses)
+    return text if stock or not text else f"-> {text}"
 
 
 def markdown_rows(head: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:

@@ -49,7 +49,7 @@ class Evaluator:
                         no_cases = "nothing-comparable"
         except NotApplicable as reason:
             no_cases = str(reason)
-        case, outcome = tally.worst[0] if tally.worst else ("", None)
+        worst_case, outcome = tally.worst[0] if tally.worst else (None, None)
         result = Result(
             self.op.name,
             check,
@@ -60,7 +60,7 @@ class Evaluator:
             trivial=tally.trivial,
             same_lanes=tally.same_lanes,
             left_out=self.pools[0].left_out,
-            case=str(case),
+            case=str(worst_case or ""),
             detail=outcome.detail if outcome else "",
             seconds=round(time.process_time() - start, 3),
         )

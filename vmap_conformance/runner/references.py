@@ -24,7 +24,9 @@ class Attempt(NamedTuple):
     error: Exception | None = None
 
 
-def attempt(trial: Trial, layers: Sequence[Form], inputs: Sequence[Tensor] | None = None) -> Attempt:
+def attempt(
+    trial: Trial, layers: Sequence[Form], inputs: Sequence[Tensor] | None = None
+) -> Attempt:
     try:
         return Attempt(trial.run(layers, inputs))
     except Exception as error:
@@ -32,7 +34,11 @@ def attempt(trial: Trial, layers: Sequence[Form], inputs: Sequence[Tensor] | Non
 
 
 def in_double(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float64)) if is_inexact(tensor) else tensor
+    return (
+        tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+        if is_inexact(tensor)
+        else tensor
+    )
 
 
 class References:

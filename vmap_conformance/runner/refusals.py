@@ -17,7 +17,8 @@ _REFUSALS = {
     r"|does not yet have a batching rule",
     "no-setup-context": r"must override the setup_context",
     "non-tensor-output": r"must only return Tensors",
-    "not-implemented": r"\bNYI\b|vmap: .*(not (yet )?(supported|implemented)|do not (yet )?support)",
+    "not-implemented": r"\bNYI\b"
+    r"|vmap: .*(not (yet )?(supported|implemented)|do not (yet )?support)",
 }
 _PATTERNS = {code: re.compile(pattern, re.DOTALL) for code, pattern in _REFUSALS.items()}
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|std::bad_alloc|out of memory")

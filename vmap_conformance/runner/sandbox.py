@@ -37,7 +37,9 @@ class _Death(NamedTuple):
 class Sandbox:
     """A forked child serves one op. A spawned one takes seconds to start, so it serves on."""
 
-    def __init__(self, session: Session, make_session: Callable[[], Session], keeps_child: bool = False) -> None:
+    def __init__(
+        self, session: Session, make_session: Callable[[], Session], keeps_child: bool = False
+    ) -> None:
         """`make_session` must pickle: a spawned child calls it to get its own."""
         self._session = session
         self._forks = _start_method(session.options.device) == "fork"
@@ -154,7 +156,9 @@ def _cause_of_death(exit_code: int | None) -> str:
     return f"exit status {exit_code}"
 
 
-def _serve(source: Session | Callable[[], Session], pipe: Connection, crumb: Any, parent: int) -> None:
+def _serve(
+    source: Session | Callable[[], Session], pipe: Connection, crumb: Any, parent: int
+) -> None:
     die_with_parent(parent)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     faulthandler.disable()

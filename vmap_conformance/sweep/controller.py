@@ -76,7 +76,9 @@ class Controller:
             return f"EXPECTTEST_ACCEPT=1 pytest {shlex.quote(test)}{self.options.flags('--vmap-')}"
         ops, checks = key or (self.options.ops, self.options.checks)
         selection = {"--ops": ops, "--checks": checks}
-        words = "".join(f" {flag} {shlex.quote(value)}" for flag, value in selection.items() if value)
+        words = "".join(
+            f" {flag} {shlex.quote(value)}" for flag, value in selection.items() if value
+        )
         return f"vmap-conformance update{words}{self.options.flags()}"
 
     def finish(self, pytest_status: int) -> int:

@@ -21,7 +21,13 @@ class Ledger:
         self.store = store
         self.target = options.target()
         self.header = Header(
-            self.target, options.seed, options.api, options.thorough, store.own_ops, 0, options.shard
+            self.target,
+            options.seed,
+            options.api,
+            options.thorough,
+            bool(store.own_ops),
+            0,
+            options.shard,
         )
         if accept:
             store.require_updatable(self.target)

@@ -1,0 +1,95 @@
+"""Rules, and options of rules, that no OpInfo reaches."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.func import jvp, vmap
+
+import batch_rules
+from vmap_conformance import assert_conforms
+
+aten = torch.ops.aten
+
+
+def rand(*shape):
+    return torch.rand(shape, dtype=torch.float64)
+
+
+def bag(**options):
+    def call(weight, indices):
+        return F.embedding_bag(indices, weight, torch.tensor([0, 2, 2]), **options)
+
+    return call, lambda: (rand(6, 3), torch.randint(6, (5,)))
+
+
+CALLS = {
+    "bincount": (lambda x: x.bincount(minlength=6), lambda: torch.randint(6, (9,))),
+    "weighted bincount": (
+        lambda x, w: x.bincount(w, minlength=6),
+        lambda: (torch.randint(6, (9,)), rand(9)),
+    ),
+    "padded bag": bag(mode="mean", padding_idx=1),
+    "bag with an empty one": bag(mode="max"),
+    "ctc with lists": (
+        lambda x, y: F.ctc_loss(x.log_softmax(-1), y, [5, 4], [2, 1]),
+        lambda: (rand(5, 2, 4), torch.randint(1, 4, (2, 2))),
+    ),
+    "raw ctc": (
+        lambda x, y: aten._ctc_loss(x.log_softmax(-1), y, [5], [2])[0],
+        lambda: (rand(5, 1, 4), torch.randint(1, 4, (1, 2))),
+    ),
+    "lerp_": (lambda x, y: (x * y).lerp_(x, y), lambda: (rand(3), rand(3))),
+    "pinv": (torch.linalg.pinv, lambda: (rand(3, 2), rand() * 1e-3)),
+    "fractional pool": (
+        lambda x, r: F.fractional_max_pool3d(x, 2, output_size=2, _random_samples=r.detach()),
+        lambda: (rand(1, 2, 4, 4, 4), rand(1, 2, 3)),
+    ),
+    "flash attention with strided rows": (
+        lambda q, k: F.scaled_dot_product_attention(q, k, k, q[..., :2] > 0.1, scale=0.3),
+        lambda: (rand(1, 2, 3, 4), rand(1, 2, 2, 4)),
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def rules():
+    with batch_rules.enabled():
+        yield
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_conforms(name):
+    checks = ["vmap", "vmap_nested", "vmap_grad", "grad_vmap", "jacrev"]
+    assert_conforms(*CALLS[name], checks=checks, allow_fallback=False)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_dropout_between_layers_differs_by_lane(kind):
+    rnn, x = kind(3, 8, num_layers=2, dropout=0.5), torch.rand(4, 3).expand(2, 4, 3)
+    same, different = (vmap(rnn, randomness=mode)(x)[0] for mode in ("same", "different"))
+    assert torch.equal(*same)
+    assert not torch.equal(*different)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, i: x.index_reduce(0, i, x[:1], "amax"),
+        lambda x, i: x.take(i),
+        lambda x, i: x.put(i, x[:1]),
+        lambda x, i: x.index_fill(0, i, x[0]),
+    ],
+)
+def test_an_index_cannot_reach_into_the_next_lane(call):
+    with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
+        vmap(call)(rand(3, 4), torch.tensor([[0], [4], [0]]))
+
+
+def test_grid_sample_has_forward_mode_and_keeps_its_values():
+    image, grid = rand(1, 2, 4, 5), 3 * rand(1, 3, 3, 2) - 1.5
+
+    def sample(grid):
+        return F.grid_sample(image, grid, "bicubic", "reflection", align_corners=False)
+
+    torch.testing.assert_close(jvp(sample, (grid,), (grid,))[0], sample(grid))

@@ -1,0 +1,21 @@
+"""Files as each release wrote them. They must keep opening, whole."""
+
+from pathlib import Path
+
+from vmap_conformance.records import expect_file, run_log
+from vmap_conformance.records.target import Target
+
+RELEASED = Path(__file__).with_name("released")
+
+
+def test_expect_file_1():
+    verdicts = expect_file.read(RELEASED / "expect-1.txt").verdicts
+    assert len(verdicts) == 18
+    assert verdicts["histc", "vmap"] == ("fallback", "aten::histc")
+
+
+def test_run_log_1():
+    run = run_log.read(RELEASED / "log-1.jsonl")
+    assert run.header.target == Target("2.13")
+    assert [str(verdict) for verdict in run.verdicts.values()] == ["wrong values"] * 2
+    assert all(result.cases and result.case and result.detail for result in run.results.values())
