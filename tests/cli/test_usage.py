@@ -13,6 +13,7 @@ import pytest
         (("run", "--resume"), "--resume needs"),
         (("run", "-n", "many"), "-n takes a number"),
         (("run", "--log", "no/such/log"), "cannot write no/such/log"),
+        (("update", "--expected", "/dev/null/expected"), "cannot write to /dev/null"),
         (("run", "--opps", "add"), "--ops"),
         (("update", "missing.jsonl"), "cannot read missing.jsonl"),
         (("table", "--ops", "cumsun"), "did you mean cumsum"),

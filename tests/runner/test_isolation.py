@@ -20,6 +20,7 @@ def test_a_death_costs_one_result(shell, workers, method):
     wanted = {"aborts": "crash", "hangs": "timeout", "segfaults": "crash", "starves": "crash"}
     assert {op for op, _ in results} >= {"a_fine", "hangs", "segfaults", "z_fine"}
     for (op, _), result in results.items():
+        assert ("on a first attempt" in result["detail"]) == (op == "aborts_once")
         assert result["status"] == wanted.get(op, "pass"), result
         assert op not in wanted or f"{op}(float64[4]) (sample 0); in_dims=" in result["case"]
 

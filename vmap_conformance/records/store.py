@@ -1,6 +1,7 @@
 """A folder of expect files: finding, reading and updating them."""
 
 import hashlib
+import os
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -89,6 +90,12 @@ class Store:
             raise UsageError(f"{self.folder} is inside site-packages; give --expected DIR")
         if path.exists() and expect_file.read(path).own_ops != self.own_ops:
             raise UsageError(f"{path} records another list of ops; give --expected DIR")
+
+    def require_writable(self, target: Target) -> None:
+        """Lets a sweep fail before its work rather than after."""
+        folder = next(p for p in (self.folder / target.path).resolve().parents if p.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise UsageError(f"cannot write to {folder}")
 
     def update(self, run: Run, dry_run: bool = False) -> list[Change]:
         """Records the run's verdicts. After a complete run, also drops ops that no longer exist."""

@@ -10,6 +10,8 @@ import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from functools import cache
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
@@ -50,7 +52,6 @@ class Sandbox:
         self._child: Any = None
         self._op = ""
         self._avoided: set[str] = set()
-        self._is_warm = False
 
     def __enter__(self) -> "Sandbox":
         return self
@@ -64,22 +65,27 @@ class Sandbox:
     def run(self, task: Callable[[Session, str, str], T], op: str, check: str) -> T | Result:
         """What the task returns, or the result that its crash or hang amounts to."""
         if op != self._op:
-            self._op, self._avoided = op, set()
-            if not self._keeps_child:
+            if self._op and not self._keeps_child:
                 self.close()
-        if self._forks and not self._is_warm and not check.startswith("vmap"):
-            self._is_warm = True
-            _warm_up_derivatives()
+                _warm_up_once()
+            self._op, self._avoided = op, set()
+        first_death = ""
         while True:
             reply = self._ask(task, op, check)
+            if isinstance(reply, Result) and first_death and not reply.detail:
+                return replace(reply, detail=f"on a first attempt {first_death}")
             if not isinstance(reply, _Death):
                 return reply
             status, detail = reply
             case = self._crumb.value.decode(errors="replace")
-            if not breadcrumb.is_probe(case) or len(self._avoided) >= _MAX_CRASHING_PROBES:
+            if breadcrumb.is_probe(case) and len(self._avoided) < _MAX_CRASHING_PROBES:
+                self._avoided.add(case)
+            elif status is Status.CRASH and not first_death:
+                # An earlier check may have damaged the heap, so a fresh process must die too.
+                first_death = f"{detail} in {case}"
+            else:
                 # No reason code: one fault of memory ends in SIGSEGV today and SIGABRT tomorrow.
                 return self._session.bare_result(op, check, status, "", case=case, detail=detail)
-            self._avoided.add(case)
 
     def _ask(self, task: Callable[[Session, str, str], T], op: str, check: str) -> T | _Death:
         if self._child is None:
@@ -137,8 +143,9 @@ def _start_method(device: str) -> str:
     return method
 
 
-def _warm_up_derivatives() -> None:
-    """Loads what the derivatives load on first use, without running any op that has a rule."""
+@cache
+def _warm_up_once() -> None:
+    """Loads what every child would load on first use, without running any op that has a rule."""
     import_module("torch._dynamo")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -37,6 +37,8 @@ class Controller:
                         f"{suite or 'torch'} and {name or 'torch'} are two suites; each needs its "
                         "own folder of expect files and its own run log"
                     )
+            if self.accept and not self.dry_run:
+                store.require_writable(self.options.target())
             self._ledgers[suite] = Ledger(self.options, store, self.accept)
         return self._ledgers[suite]
 
