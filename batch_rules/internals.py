@@ -71,6 +71,11 @@ def has_own_rule(op: OpOverload) -> bool:
     return any(_dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
 
 
+def has_autocast_policy(op: OpOverload, device: str) -> bool:
+    key = f"Autocast{device.upper()}"
+    return hasattr(DispatchKey, key) and _dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
 def arguments_of(op: OpOverload) -> list[Any]:
     return op._schema.arguments
 

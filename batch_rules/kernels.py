@@ -1,7 +1,6 @@
 """Makes a dispatcher kernel from a rule."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -26,8 +25,9 @@ def kernel_for(rule: Rule) -> Callable[..., Any]:
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         values = convention.flatten(args, kwargs)
         if internals.is_autocast_on():
-            return _under_autocast(rule, partial(run, keys), values, probe)
-        dtypes = probe.output_dtypes(values, None)
+            values, dtypes = _as_autocast_would(rule, values, probe)
+        else:
+            dtypes = probe.output_dtypes(values, None)
         return _cast(run(keys, values), dtypes)
 
     return kernel
@@ -98,24 +98,15 @@ def _cast(output: Any, dtypes: Dtypes) -> Any:
     return tuple(_cast(y, (dtype,)) if dtype else y for y, dtype in zip(output, dtypes))
 
 
-def _under_autocast(
-    rule: Rule, run: Callable[[list[Any]], Any], values: list[Any], probe: Probe
-) -> Any:
-    """Autocast would look at the ops that the rule calls, not at the op that the user called."""
+def _as_autocast_would(rule: Rule, values: list[Any], probe: Probe) -> tuple[list[Any], Dtypes]:
+    """Autocast looks at the ops that the rule calls, not at the op that the user called."""
     device = next((value.device.type for value in values if isinstance(value, Tensor)), "cpu")
     if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
-        dtypes = probe.output_dtypes(values, None)
-        return _cast(run(values), dtypes)
+        return values, probe.output_dtypes(values, None)
     dtypes = probe.output_dtypes(values, torch.get_autocast_dtype(device))
-    if rule.kind is Kind.PRECEDES or not dtypes:  # those rules call what the eager op does
-        return _cast(run(values), dtypes)
-    with torch.autocast(device, enabled=False):
-        is_recast = True
-        with suppress(RuntimeError):
-            is_recast = probe.output_dtypes(values, None) != dtypes
-        if is_recast:
-            values = [v.to(dtypes[0]) if _is_eligible(v) else v for v in values]
-        return _cast(run(values), dtypes)
+    if dtypes and internals.has_autocast_policy(rule.op, device):
+        values = [value.to(dtypes[0]) if _is_eligible(value) else value for value in values]
+    return values, dtypes
 
 
 def _is_eligible(value: Any) -> bool:

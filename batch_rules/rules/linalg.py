@@ -29,10 +29,14 @@ def solve_from_factors(name: str, repairs: bool) -> None:
     def rule(factors: Tensor, pivots: Tensor, B: Tensor, *options: bool) -> Tensor:
         factors, B = aligned(factors, B)
         matrices = torch.broadcast_shapes(factors.shape[:-2], B.shape[:-2])
-        factors = factors.expand(*matrices, -1, -1)
-        pivots = with_rank(pivots, B.dim() - 1).expand(*matrices, -1)
-        # The kernel trusts the strides of dims of size 1, which `contiguous` leaves as they are.
-        return op(factors, pivots.clone(memory_format=torch.contiguous_format), B, *options)
+        factors = _restrided(factors.expand(*matrices, -1, -1).mT).mT
+        pivots = _restrided(with_rank(pivots, B.dim() - 1).expand(*matrices, -1))
+        return op(factors, pivots, B, *options)
+
+
+def _restrided(x: Tensor) -> Tensor:
+    """The kernels trust the strides of dims of size 1, which `contiguous` leaves as they are."""
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 solve_from_factors("aten::linalg_ldl_solve", repairs=False)
