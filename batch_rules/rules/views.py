@@ -47,13 +47,13 @@ def slice_scatter(x: Tensor, src: Tensor, dim: int, *bounds: int | None) -> Tens
     return aten.slice_scatter(x.contiguous(), src, shifted(dim, x), *bounds)
 
 
-@decomposes("aten::as_strided_scatter", repairs=True)
+@batches("aten::as_strided_scatter", repairs=True)
 def as_strided_scatter(
     x: Tensor, src: Tensor, size: list[int], stride: list[int], storage_offset: int | None
 ) -> Tensor:
     """Takes each lane as stored contiguously, since a lane has no storage of its own."""
-    places = torch.arange(x.numel(), device=x.device).as_strided(size, stride, storage_offset)
-    return x.flatten().scatter(0, places.flatten(), src.flatten().to(x.dtype)).view(x.shape)
+    geometry = [len(x), *size], [prod(x.shape[1:]), *stride], storage_offset or 0
+    return x.clone(memory_format=torch.contiguous_format).as_strided_scatter(src, *geometry)
 
 
 @decomposes("aten::_chunk_cat")

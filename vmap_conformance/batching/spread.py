@@ -93,8 +93,7 @@ def _depends_on_storage(sample: Sample) -> bool:
 
 
 def place(sample: Sample, subset: Subset, placement: Placement = first, size: int = 3) -> Layout:
-    is_unsafe = Trait.UNSAFE_AT_SIZE_ONE in sample.op.traits
-    if _depends_on_storage(sample) or (is_unsafe and any(1 in t.shape for t in sample.tensors)):
+    if _depends_on_storage(sample):
         placement = first
     dims = {i: placement(nth, sample.tensors[i].dim()) for nth, i in enumerate(subset)}
     return Layout(tuple(dims.get(i) for i in range(len(sample.tensors))), size)

@@ -1,7 +1,7 @@
 """A case, and the trial that a check builds from it."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 from types import ModuleType
@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from vmap_conformance.batching.layout import Layout
-from vmap_conformance.checks.forms import Fn
+from vmap_conformance.checks.forms import Fn, padded
 from vmap_conformance.ops.pool import Pool
+from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.sample import Sample
 
 # A transform or a reference with its options bound, so that a repro script can spell it out.
@@ -108,3 +109,9 @@ class Check:
     cases: Callable[[Pool], Iterable[Case]]
     build: Callable[[Case, Setting], Trial]
     if_no_cases: str = "nothing-comparable"  # the reason for `untested`
+
+    def trial(self, case: Case, setting: Setting) -> Trial:
+        trial = self.build(case, setting)
+        if Trait.READS_PAST_ITS_INPUT in case.sample.op.traits:
+            return replace(trial, steps=[Step.shared(padded), *trial.steps])
+        return trial

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from vmap_conformance.batching import spread as kinds
 from vmap_conformance.batching.layout import batch_sample
@@ -11,6 +12,7 @@ from vmap_conformance.checks.batched import precision_of
 from vmap_conformance.checks.case import Case, Check, Setting, Step, Trial
 from vmap_conformance.checks.derivatives import Vectors
 from vmap_conformance.ops.pool import Pool
+from vmap_conformance.ops.quirks import Trait
 
 _TWISTS = (*kinds.SIZES[:3], kinds.reversed_in_memory)
 
@@ -73,6 +75,8 @@ def build_grad_vmap(case: Case, setting: Setting) -> Trial:
         steps.vmap(setting.api, layout, steps.randomness_for(case)),
         *steps.around_op(case),
     ]
+    if Trait.ADDRESSES_STORAGE in case.sample.op.traits:
+        layers.append(Step(None, partial(forms.with_own_cotangents)))
     return Trial(case, layers, inputs, precision_of(case), order=1)
 
 

@@ -62,6 +62,18 @@ def with_inputs(fn: Fn) -> Fn:
     return run
 
 
+def padded(fn: Fn) -> Fn:
+    """Follows each argument that has a dim of size 1 with copies of itself, for stray reads."""
+    return lambda *args: fn(
+        *(torch.stack([x] * (1 + x[..., :1].numel()))[0] if 1 in x.shape else x for x in args)
+    )
+
+
+def with_own_cotangents(fn: Fn) -> Fn:
+    """In a loop, each lane's cotangent is a view of the batch's. This makes it a new tensor."""
+    return lambda *args: tree_map(lambda y: y * 1, fn(*args))
+
+
 def seeded(fn: Fn, device: str = "cpu") -> Fn:
     # torch.manual_seed reaches every device, but formats a stack trace on each call.
     seed = torch.default_generator.manual_seed if device == "cpu" else torch.manual_seed

@@ -153,7 +153,7 @@ def _reach(session: Session, op: str, check: str) -> Reach:
             kind = case.sample, case.layouts[0].batched, case.wrt
             if kind not in seen:  # the same again in another layout reaches nothing new
                 seen.add(kind)
-                trial = CHECKS[check].build(case, Setting(torch.func, pool.seed))
+                trial = CHECKS[check].trial(case, Setting(torch.func, pool.seed))
                 attempt(trial, trial.real_forms())
     return _watcher.reach
 

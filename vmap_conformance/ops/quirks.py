@@ -11,7 +11,7 @@ class Trait(Flag):
     NEEDS_STRIDES = auto()  # a refusal that the loop over the same strided lanes shares is fine
     ADDRESSES_STORAGE = auto()  # batch only in front and densely, so lanes lie as samples do
     TRUSTS_ITS_INPUT = auto()  # derive no samples that change shapes or dims
-    UNSAFE_AT_SIZE_ONE = auto()  # batch a tensor with a dim of size 1 only in front
+    READS_PAST_ITS_INPUT = auto()  # follow each input in memory with copies of itself
     OWN_DERIVATIVE = auto()  # finite differences have no say
     UNDEFINED_DERIVATIVE = auto()  # check no derivatives
     USERS_OWN = auto()  # what only PyTorch could mend is no fault of this op
@@ -51,10 +51,10 @@ QUIRKS = (
         "One argument must be computed from another (a softmax, an inverse permutation).",
     ),
     Quirk(
-        Trait.UNSAFE_AT_SIZE_ONE,
+        Trait.READS_PAST_ITS_INPUT,
         "lu_solve linalg.lu_solve",
         "The eager kernel steps through the pivots by the stride of a dim of size 1, so out of "
-        "bounds. What follows, a crash or garbage, differs between runs. See docs/findings.md.",
+        "bounds. Only if valid pivots lie there is the wrong result the same in every run.",
     ),
     Quirk(
         Trait.ADDRESSES_STORAGE,

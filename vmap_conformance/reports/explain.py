@@ -100,7 +100,7 @@ def script_for_death(death: Result, session: Session, op: str, check: str) -> st
         for pool in evaluator.pools:
             for case in CHECKS[check].cases(pool):
                 if str(case) == death.case:
-                    trial = CHECKS[check].build(case, Setting(evaluator.api, pool.seed))
+                    trial = CHECKS[check].trial(case, Setting(evaluator.api, pool.seed))
                     outcome = Outcome(death.status, detail=death.detail)
                     return repro.script(
                         f"{op} under {check}", trial, outcome, _setup_lines(session)

@@ -75,7 +75,7 @@ class Evaluator:
         setting = Setting(api or self.api, pool.seed)
 
         def try_case(case: Case) -> tuple[Trial, Outcome]:
-            trial = CHECKS[check].build(case, setting)
+            trial = CHECKS[check].trial(case, setting)
             references = References(trial)
             if trial.shared_as:
                 references = pool.memo.setdefault(trial.shared_as, references)
