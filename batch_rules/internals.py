@@ -118,6 +118,16 @@ def peel(tensor: Tensor) -> tuple[Tensor, list[int]]:
     return tensor, dims
 
 
+def is_known_within(index: Tensor, size: int) -> bool:
+    """Whether every lane's entries lie in range(size). It looks at them, so tracing cannot tell."""
+    if is_tracing() or index.is_meta:
+        return False
+    with _DisableFuncTorch():
+        values, _ = peel(index)
+        low, high = values.aminmax() if values.numel() else (0, -1)
+        return int(low) >= 0 and int(high) < size
+
+
 def uncounted_writes(tensor: Tensor) -> Any:
     """A context in which writing to the tensor does not invalidate a graph that holds it."""
     return torch.autograd._unsafe_preserve_version_counter((tensor, peel(tensor)[0]))

@@ -104,8 +104,9 @@ def _as_autocast_would(rule: Rule, values: list[Any], probe: Probe) -> tuple[lis
     if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
         return values, probe.output_dtypes(values, None)
     dtypes = probe.output_dtypes(values, torch.get_autocast_dtype(device))
-    if dtypes and internals.has_autocast_policy(rule.op, device):
-        values = [value.to(dtypes[0]) if _is_eligible(value) else value for value in values]
+    precision = dtypes[0].to_real() if dtypes and dtypes[0] else torch.bool
+    if precision.is_floating_point and internals.has_autocast_policy(rule.op, device):
+        values = [value.to(precision) if _is_eligible(value) else value for value in values]
     return values, dtypes
 
 

@@ -27,7 +27,8 @@ def fold(batch: Tensor) -> Tensor:
 
 
 def unfold(folded: Tensor, lanes: int) -> Tensor:
-    return folded.unflatten(0, (lanes, folded.shape[0] // max(lanes, 1)))
+    length, *rest = folded.shape
+    return folded.view(lanes, length // max(lanes, 1), *rest)
 
 
 def with_rank(batch: Tensor, rank: int) -> Tensor:
@@ -49,7 +50,7 @@ def shifted(dim: int, batch: Tensor) -> int:
 
 def as_rows(batch: Tensor) -> Tensor:
     """One row per lane."""
-    return batch.flatten(1) if batch.dim() > 1 else batch[:, None]
+    return batch.flatten(1) if batch.dim() > 1 else batch.unsqueeze(1)
 
 
 def is_beyond_one_backward() -> bool:

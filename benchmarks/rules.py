@@ -6,6 +6,7 @@ Contenders take turns within one run, and each figure is the best of its turns.
 import statistics
 import sys
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -94,6 +95,7 @@ def status_of_models() -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
     torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # warning is not its work
     parts = {"ops": ops, "models": models, "dispatch": dispatch, "status": status_of_models}
     for part in sys.argv[1:] or parts:

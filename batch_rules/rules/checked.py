@@ -6,6 +6,8 @@ Every kernel here first probes the eager op, which is all that these need.
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from batch_rules.registry import precedes, wraps
 
 _PRODUCTS = "addbmm addmm addmv addr baddbmm bmm dot inner linalg_vecdot matmul mv tensordot vdot"
@@ -13,7 +15,7 @@ _POINTWISE = "addcdiv addcmul clamp.Tensor complex heaviside polar where.self"
 _LAYERS = (
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d.input conv_transpose3d.input "
     "conv1d.padding conv2d.padding conv3d.padding "
-    "convolution cross_entropy_loss max_pool1d native_group_norm native_layer_norm "
+    "cross_entropy_loss max_pool1d native_group_norm native_layer_norm "
     "nll_loss_forward nll_loss2d_forward prelu"
 )
 _LINALG = "cdist linalg_householder_product linalg_lstsq pinverse tril triu"
@@ -31,3 +33,11 @@ _NAMES = " ".join([_PRODUCTS, _POINTWISE, _LAYERS, _LINALG, _SHAPES, _RANGES]).s
 @wraps(*(f"aten::{name}" for name in _NAMES))
 def as_torch_does(stock: Callable[..., Any], *args: Any) -> Any:
     return stock(*args)
+
+
+@wraps("aten::convolution")
+def convolution(
+    stock: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
+) -> Tensor:
+    """The kernel for one sample takes a bias of any dtype, but those for a batch do not."""
+    return stock(x, weight, None if bias is None else bias.to(x.dtype), *options)

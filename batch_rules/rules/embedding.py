@@ -45,8 +45,9 @@ def embedding_bag(
         joined = on_batches(all_bags, [indices, offsets[:count], per_sample_weights])
         if joined is not None:
             return joined, *[offsets[:0]] * 3
-    positions = torch.arange(len(indices), dtype=offsets.dtype, device=indices.device)
-    bags = torch.searchsorted(offsets.contiguous(), positions, right=True) - 1
+    begun = torch.zeros(len(indices) + 1, dtype=torch.long, device=indices.device)
+    begun = begun.scatter_add(0, offsets.long(), torch.ones_like(offsets, dtype=torch.long))
+    bags = begun[:-1].cumsum(0) - 1
     if padding_idx is not None:
         bags = bags.where(indices != padding_idx % len(weight), count)
     rows = torch.embedding(weight, indices)

@@ -1,23 +1,18 @@
 """Counting values into bins, and hashing them."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from math import prod
 
 import torch
 from torch import Tensor
 
 from batch_rules import internals
+from batch_rules.kernels import on_batches
 from batch_rules.registry import batches, decomposes, wraps
 from batch_rules.shapes import as_rows, aten, shifted
 
 Range = Sequence[float] | None
-
-
-def _totals(places: Tensor, weights: Tensor, size: int) -> Tensor:
-    return torch.zeros(size, dtype=weights.dtype, device=places.device).scatter_add(
-        0, places, weights
-    )
 
 
 @wraps("aten::bincount")
@@ -25,15 +20,19 @@ def bincount(
     stock: Callable[..., Tensor], x: Tensor, weights: Tensor | None, minlength: int
 ) -> Tensor:
     """Only where `minlength` fixes the length. Beyond that it depends on each lane's data."""
-    with internals.outside_transforms():
-        values, _ = internals.peel(x)
-        is_fixed = not internals.is_tracing() and bool(((values >= 0) & (values < minlength)).all())
-    if not is_fixed:
+    if not internals.is_known_within(x, minlength):
         return stock(x, weights, minlength)
-    places = x.long()
-    if weights is not None and not weights.is_floating_point():
+    totals = on_batches(partial(_lane_totals, minlength), [x, weights])
+    return stock(x, weights, minlength) if totals is None else totals
+
+
+def _lane_totals(size: int, places: Tensor, weights: Tensor | None) -> Tensor:
+    places = places.long()
+    if weights is None:
+        weights = places.new_ones(()).expand_as(places)
+    elif not weights.is_floating_point():
         weights = weights.double()
-    return _totals(places, torch.ones_like(places) if weights is None else weights, minlength)
+    return weights.new_zeros(len(places), size).scatter_add(1, places, weights)
 
 
 @batches("aten::histc")
@@ -44,8 +43,8 @@ def histc(x: Tensor, bins: int, min: float, max: float) -> Tensor:
     if min == max and rows.shape[1]:
         least, most = rows.aminmax(dim=1, keepdim=True)
         low, high = least - (least == most).int(), most + (least == most).int()
-    places = ((rows - low) * bins / (high - low)).long().clamp(0, bins - 1)
-    inside = ((rows >= low) & (rows <= high)).to(x.dtype)
+    places = (rows - low).mul_(bins).div_(high - low).long().clamp_min_(0).clamp_max_(bins - 1)
+    inside = (rows.clamp(low, high) == rows).to(x.dtype)  # type: ignore[arg-type]
     return inside.new_zeros(len(rows), bins).scatter_add(1, places, inside)
 
 
@@ -69,7 +68,8 @@ def _histogram(
         found = torch.searchsorted(each.contiguous(), values.contiguous(), right=True)
         places = places * count + (found - 1).clamp(0, count - 1)
         weights = weights.where((values >= each[0]) & (values <= each[-1]), 0)
-    totals = _totals(places, weights, prod(counts)).view(counts)
+    totals = torch.zeros(prod(counts), dtype=weights.dtype, device=places.device)
+    totals = totals.scatter_add(0, places, weights).view(counts)
     if not density:
         return totals
     volumes = reduce(lambda a, b: a[..., None] * b, [each.diff() for each in edges])

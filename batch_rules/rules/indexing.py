@@ -7,14 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batch_rules import internals
 from batch_rules.registry import batches, decomposes, precedes, wraps
-from batch_rules.shapes import as_rows, aten, shifted, with_rank
+from batch_rules.shapes import as_rows, aten, fold, shifted
 
 Stock = Callable[..., Tensor]
 
 
 def _from_the_front(index: Tensor, size: int) -> Tensor:
-    return torch.where(index < 0, index + size, index)
+    return index if _needs_no_care(index, size) else torch.where(index < 0, index + size, index)
+
+
+def _needs_no_care(index: Tensor, size: int) -> bool:
+    """Looking is cheaper than mending, unless it means waiting for a device."""
+    return index.is_cpu and internals.is_known_within(index, size)
 
 
 @precedes("aten::index_fill.int_Tensor", "aten::index_fill.int_Scalar")
@@ -38,23 +44,27 @@ def index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
 ) -> Tensor:
     """Lays the lanes end to end along `dim`."""
+    if x.dim() == 1:
+        return index_reduce(x[:, None], 0, index, as_rows(source), reduce, include_self)[:, 0]
     dim = shifted(dim, x)
-    target, source = ((t if t.dim() > 1 else t[:, None]).movedim(dim, 1) for t in (x, source))
-    lanes, size = target.shape[:2]
+    if dim != 1:
+        operands = x.movedim(dim, 1), 0, index, source.movedim(dim, 1)
+        return index_reduce(*operands, reduce, include_self).movedim(1, dim)
+    lanes, size = x.shape[:2]
     index = as_rows(index)
-    starts = torch.arange(lanes, device=index.device)[:, None] * size
-    # An index beyond its lane must stay out of range, not land in the next lane.
-    places = torch.where((index >= 0) & (index < size), index + starts, -1).flatten()
-    joined = target.flatten(0, 1).index_reduce(
-        0, places, source.flatten(0, 1), reduce, include_self=include_self
-    )
-    return joined.view(target.shape).movedim(1, dim).reshape(x.shape)
+    places = index.add(torch.arange(lanes, device=index.device).unsqueeze(1), alpha=size)
+    if not _needs_no_care(index, size):
+        # An index beyond its lane must stay out of range, not land in the next lane.
+        places = places.where((index >= 0) & (index < size), -1)
+    source = fold(source) if source.dim() > 1 else source
+    joined = fold(x).index_reduce(0, places.flatten(), source, reduce, include_self=include_self)
+    return joined.view(x.shape)
 
 
 @batches("aten::take")
 def take(x: Tensor, index: Tensor) -> Tensor:
-    lanes = with_rank(torch.arange(len(x), device=x.device), index.dim())
-    return aten.index(as_rows(x), [lanes, index])
+    rows = as_rows(x)
+    return rows.gather(1, _from_the_front(as_rows(index), rows.shape[1])).view(index.shape)
 
 
 @batches("aten::put")

@@ -63,6 +63,22 @@ def pinv(stock: Callable[..., Tensor], x: Tensor, *options: Any) -> Tensor:
     return stock(x, *options) if x.numel() else x.mT.clone()
 
 
+def matrix_rank(name: str) -> None:
+    """torch's decomposition cannot write the lanes of a tolerance to the rank of one matrix."""
+    op = eager(name)
+
+    @batches(name, repairs=True)
+    def rule(x: Tensor, *rest: Any) -> Tensor:
+        *tolerances, hermitian = rest
+        rank = max(x.dim() - 2, *(1 if t is None else t.dim() for t in tolerances))
+        tolerances = [t if t is None else with_rank(t, rank) for t in tolerances]
+        return op(with_rank(x, rank + 2), *tolerances, hermitian)
+
+
+matrix_rank("aten::linalg_matrix_rank.atol_rtol_tensor")
+matrix_rank("aten::linalg_matrix_rank.tol_tensor")
+
+
 @decomposes("aten::_trilinear")
 def trilinear(i1: Tensor, i2: Tensor, i3: Tensor, *dims: Any) -> Tensor:
     *missing, summed, _ = dims

@@ -15,7 +15,8 @@ from batch_rules.shapes import MEAN, NONE, aligned, as_rows, aten, eager, fold, 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
     if reduction == NONE:
         return losses
-    return as_rows(losses).mean(1) if reduction == MEAN else as_rows(losses).sum(1)
+    rows = as_rows(losses)
+    return rows.mean(1) if reduction == MEAN else rows.sum(1)
 
 
 def _reduction_at(name: str) -> int:
@@ -79,7 +80,7 @@ def _samples(batch: Tensor, like: Tensor) -> Tensor:
 
 @batches("aten::multilabel_margin_loss_forward")
 def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
-    losses, is_target = aten.multilabel_margin_loss_forward(
+    losses, is_target = aten.multilabel_margin_loss_forward.default(
         _samples(x, x), _samples(target, x), NONE
     )
     losses = unfold(losses, len(x)) if x.dim() == 3 else losses
@@ -99,6 +100,8 @@ def multilabel_margin_loss_backward(
 @precedes("aten::ctc_loss.IntList")
 def ctc_loss_of_lists(stock: Any, log_probs: Tensor, targets: Tensor, *rest: Any) -> Tensor:
     """torch fills a tensor of lengths through its memory, which it has none of under `grad`."""
+    if not internals.derivative_modes():
+        return internals.run_composite(aten.ctc_loss.IntList, log_probs, targets, *rest)
     lengths = [torch.tensor(each, dtype=torch.long) for each in rest[:2]]
     return aten.ctc_loss.Tensor(log_probs, targets, *lengths, *rest[2:])
 

@@ -39,6 +39,11 @@ def batch_norm_with_update(x: Tensor, *rest: Any) -> tuple:
     return *outputs, torch.empty(0, dtype=torch.uint8, device=x.device)
 
 
+@decomposes("aten::batch_norm_backward")
+def batch_norm_with_update_backward(*args: Any) -> tuple:
+    return aten.native_batch_norm_backward(*args[:-1])  # all but cuDNN's reserve
+
+
 def _gradients(
     grad: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor, over: list[int]
 ) -> tuple[Tensor, Tensor]:

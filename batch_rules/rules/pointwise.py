@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from batch_rules.registry import batches, decomposes, wraps
-from batch_rules.shapes import aligned, eager
+from batch_rules.shapes import aligned, eager, fold, shifted
 
 _POLYNOMIALS = [
     *(f"{shift}chebyshev_polynomial_{kind}" for shift in ("", "shifted_") for kind in "tuvw"),
@@ -60,8 +60,9 @@ def lerp(stock: Callable[..., Tensor], x: Tensor, end: Tensor, weight: Tensor) -
     return stock(x, end, weight if weight.dim() else weight.to(x.dtype))
 
 
-@decomposes("aten::renorm")
+@batches("aten::renorm")
 def renorm(x: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
-    others = [d for d in range(x.dim()) if d != dim % x.dim()]
-    norms = torch.linalg.vector_norm(x, p, others, keepdim=True)
-    return x * torch.where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)
+    dim = shifted(dim, x)
+    if dim != 1:
+        return renorm(x.movedim(dim, 1), p, 0, maxnorm).movedim(1, dim)
+    return fold(x).renorm(p, 0, maxnorm).view(x.shape)

@@ -73,10 +73,18 @@ def rearrange(stock: Stock, x: Tensor, *args: Any) -> Tensor:
     return stock(x, *args) if x.dim() else x.clone()
 
 
-@wraps("aten::squeeze.dim", "aten::squeeze.dims", "aten::squeeze_.dim")
+@wraps("aten::squeeze.dim", "aten::squeeze.dims", "aten::squeeze_.dim", "aten::squeeze_.dims")
 def squeeze(stock: Stock, x: Tensor, dim: int | list[int]) -> Tensor:
     """A 0-d tensor takes -1 as well as 0, but torch's rules take only 0."""
     return stock(x, dim if x.dim() else 0 if isinstance(dim, int) else [0] * len(dim))
+
+
+@decomposes("aten::squeeze_", repairs=True)
+def squeeze_all_(x: Tensor) -> Tensor:
+    """torch's rule miscounts the dims that lie before the lanes."""
+    for dim in reversed(range(x.dim())):
+        x.squeeze_(dim)
+    return x
 
 
 @wraps("aten::_to_copy")

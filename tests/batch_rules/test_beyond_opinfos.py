@@ -39,6 +39,9 @@ CALLS = {
         lambda x, y: aten._ctc_loss(x.log_softmax(-1), y, [5], [2])[0],
         lambda: (rand(5, 1, 4), torch.randint(1, 4, (1, 2))),
     ),
+    "histogramdd with one count": (lambda x: torch.histogramdd(x, 3)[0], lambda: rand(7, 2)),
+    "squeeze_copy of two dims": (lambda x: torch.squeeze_copy(x, (0, -1)), lambda: rand(1, 3, 1)),
+    "matrix_rank with tol": (torch.linalg.matrix_rank, lambda: (rand(3, 3), rand())),
     "lerp_": (lambda x, y: (x * y).lerp_(x, y), lambda: (rand(3), rand(3))),
     "pinv": (torch.linalg.pinv, lambda: (rand(3, 2), rand() * 1e-3)),
     "fractional pool": (
