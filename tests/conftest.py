@@ -65,4 +65,4 @@ def evaluator_for():
     from vmap_conformance.runner.evaluate import Evaluator
 
     catalog = torch_catalog()
-    return lambda name, **options: Evaluator(catalog[name]("cpu", "float64"), **options)
+    return lambda name, dtype="float64", **more: Evaluator(catalog[name]("cpu", dtype), **more)

@@ -71,6 +71,25 @@ def test_no_false_alarm(evaluator_for, op, check):
     assert (result.status, result.cases > 0) == ("pass", True), result
 
 
+@pytest.mark.parametrize(
+    ("op", "check", "dtype"),
+    [
+        ("special.erfcx", "jacfwd", "float32"),  # overflows
+        ("special.log_ndtr", "hessian", "float32"),  # loses digits
+        ("bernoulli", "jvp", "float32"),  # draws other numbers in float64
+        ("fmod", "grad", "float32"),  # a saw finer than the step
+        ("logsumexp", "hessian", "complex128"),  # cancels large numbers
+    ],
+)
+def test_no_false_alarm_in_other_dtypes(evaluator_for, op, check, dtype):
+    assert evaluator_for(op, dtype).result(check).status == "pass"
+
+
+@on_2_13
+def test_a_wrong_formula_shows_in_float32_too(evaluator_for):
+    assert evaluator_for("cholesky_inverse", "float32").result("jacfwd").status == "wrong"
+
+
 @on_2_13
 def test_explanation_says_what_passes_and_whether_vmap_is_to_blame(evaluator_for):
     assert "passes  with in_dims=0" in str(explain(evaluator_for("take_along_dim"), "vmap"))

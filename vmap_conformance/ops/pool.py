@@ -122,8 +122,11 @@ class Pool:
             return is_accepted(sample) and (sample.has_finite_outputs or not always_finite)
 
         always_finite = all(sample.has_finite_outputs for sample in sources[:12])
+        of_values = list(derived.OF_VALUES)
+        if Trait.ERRATIC_ON_ZEROS in self.op.traits:
+            of_values.remove(derived.exact_zeros)
         return chain(
-            self.derive(sources, derived.OF_VALUES, is_accepted, 2),
+            self.derive(sources, of_values, is_accepted, 2),
             self.derive(sources, derived.OF_FORM, is_in_domain, per_kind),
         )
 

@@ -12,6 +12,7 @@ class Trait(Flag):
     ADDRESSES_STORAGE = auto()  # batch only in front and densely, so lanes lie as samples do
     TRUSTS_ITS_INPUT = auto()  # derive no samples that change shapes or dims
     READS_PAST_ITS_INPUT = auto()  # follow each input in memory with copies of itself
+    ERRATIC_ON_ZEROS = auto()  # derive no samples with exact zeros
     OWN_DERIVATIVE = auto()  # finite differences have no say
     UNDEFINED_DERIVATIVE = auto()  # check no derivatives
     USERS_OWN = auto()  # what only PyTorch could mend is no fault of this op
@@ -55,6 +56,11 @@ QUIRKS = (
         "lu_solve linalg.lu_solve",
         "The eager kernel steps through the pivots by the stride of a dim of size 1, so out of "
         "bounds. Only if valid pivots lie there is the wrong result the same in every run.",
+    ),
+    Quirk(
+        Trait.ERRATIC_ON_ZEROS,
+        "linalg.lstsq linalg.lstsq.grad_oriented",
+        "Given a column of zeros, the eager gelsy driver differs from one call to the next.",
     ),
     Quirk(
         Trait.ADDRESSES_STORAGE,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vmap_conformance.checks.case import Promise, Trial
@@ -24,13 +25,14 @@ from vmap_conformance.internals.pytree import tree_leaves
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.sample import identical
 from vmap_conformance.records.result import Status
-from vmap_conformance.runner.references import Attempt, References, attempt
+from vmap_conformance.runner.references import Attempt, References, attempt, in_double
 from vmap_conformance.runner.refusals import is_out_of_memory, is_precaution, refusal_code
 
 _SCATTER_MARGIN = 32  # a few nudges underestimate how far rounding can move a result
 _DOUBT_MARGIN = 20
 _SMOOTH = 0.02  # how much of itself a derivative may change between nearby points
 _NUMERIC_TOLERANCES = {1: 1e-6, 2: 1e-4}  # by the order of the derivative
+_OF_VALUES = frozenset(["values", "nan", "derivative", "derivative-nan"])
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ def judge(trial: Trial, references: References, take_fallbacks: Callable[[], set
     if got.error:
         return _judge_error(trial, got.error, references)
     outcome = _judge_value(trial, got.value, references)
+    if outcome.codes & _OF_VALUES and _is_right_in_double(trial):
+        return NO_VERDICT
     if outcome.status is Status.PASS and fallbacks:
         return replace(outcome, status=Status.FALLBACK, codes=frozenset(fallbacks))
     return outcome
@@ -163,6 +167,15 @@ def _judge_derivative(
     return NO_VERDICT if is_noise else _wrong(found, got, want)
 
 
+def _is_right_in_double(trial: Trial) -> bool:
+    """Two formulas for one derivative overflow and lose digits differently in a narrow dtype."""
+    if trial.promise is not Promise.DERIVATIVE or trial.precision is torch.float64:
+        return False
+    wide = replace(trial, inputs=[in_double(tensor) for tensor in trial.inputs])
+    got = attempt(wide, wide.real_forms())
+    return not got.error and not _judge_value(wide, got.value, References(wide)).status.is_fault
+
+
 def _judge_by_numbers(trial: Trial, got: Any, references: References) -> Outcome | None:
     """What finite differences alone can say."""
     values, numeric = entries(got), references.numeric
@@ -206,11 +219,15 @@ def _is_noise(trial: Trial, got: Any, references: References) -> bool:
     if trial.order and (crosses_modes or not trial.case.sample.has_finite_outputs):
         # Each way of differentiating spreads a NaN to other entries.
         wrong &= values.isfinite() & wanted.isfinite()
-    scatter = 0.0
+    reach = 0.0
+    if crosses_modes:
+        # One formula may cancel large numbers, as x - logsumexp(x), and do so alike when nudged.
+        largest_input = largest(entries([x for x in trial.inputs if x.is_floating_point()]))
+        reach = torch.finfo(trial.precision).eps * largest_input * max(1, largest(wanted))
     for nudged in references.nudged:
         wrong &= nudged.isfinite() == wanted.isfinite()
-        scatter = max(scatter, largest(nudged - wanted))
-    return bool(((values - wanted).abs()[wrong] <= _SCATTER_MARGIN * scatter).all())
+        reach = max(reach, _SCATTER_MARGIN * largest(nudged - wanted))
+    return bool(((values - wanted).abs()[wrong] <= reach).all())
 
 
 def _judge_distribution(got: Any, want: Any) -> Outcome:

@@ -93,17 +93,20 @@ class References:
         It is how much the estimate moves with the step size and between nearby points.
         """
         assert self.numeric is not None
-        step = STEP_SIZES[self._trial.order]
+        order = self._trial.order
+        step = STEP_SIZES[order]
         rounding = self._rounding_of_outputs()
         if rounding == torch.inf:
             return rounding
         nearby = self._nearby(self._in_double, partial(self._if_varied, size=8 * step), pairs=3)
-        others = [self._differences(3, self._in_double), *(self._differences(1, x) for x in nearby)]
+        # The shorter step shows a saw that is finer than the usual one, as fmod by a tiny number.
+        others = [self._differences(n, self._in_double) for n in (3, 16 ** (-1 / order))]
+        others += [self._differences(1, point) for point in nearby]
         drifts = [None if other is None else (other - self.numeric).abs() for other in others]
         if any(drift is None or not drift.isfinite().all() for drift in drifts):
             return torch.inf
         drift = max(largest(drift) for drift in drifts if drift is not None)
-        return drift + rounding / step**self._trial.order
+        return drift + rounding / step**order
 
     def _rounding_of_outputs(self) -> float:
         """How exactly the op's outputs are known; infinite if they jump at this very point."""
@@ -124,7 +127,7 @@ class References:
     def _in_double(self) -> list[Tensor]:
         return [in_double(tensor) for tensor in self._trial.inputs]
 
-    def _differences(self, steps: int, inputs: Sequence[Tensor]) -> Tensor | None:
+    def _differences(self, steps: float, inputs: Sequence[Tensor]) -> Tensor | None:
         layers = self._trial.numeric_forms(steps * STEP_SIZES[self._trial.order])
         result = attempt(self._trial, layers, inputs)
         return None if result.error else entries(result.value)
