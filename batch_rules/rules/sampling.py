@@ -37,7 +37,7 @@ def grid_sampler(rank: int) -> None:
         deep = forward(image.movedim(0, 1).flatten(1, 2), grid[0], *options)
         return deep.unflatten(1, (len(image), image.shape[2])).movedim(1, 0)
 
-    @batches(f"{name}_backward", repairs=True)
+    @batches(f"{name}_backward", repairs=True, fixed_in=(2, 15))
     def backward_rule(grad: Tensor, input: Tensor, grid: Tensor, *options: Any) -> tuple:
         grads = backward(fold(grad), fold(input), fold(grid), *options)
         return tuple(None if each is None else unfold(each, len(grad)) for each in grads)

@@ -173,3 +173,11 @@ def test_op_db_is_not_imported(shell):
         "assert not any('common_methods_invocations' in name for name in sys.modules)"
     )
     assert shell.python("-c", program).returncode == 0
+
+
+def test_made_up_zeros_keep_a_matrix_definite():
+    def trace_of_sqrt(matrix):
+        return torch.linalg.eigvalsh(matrix + matrix.mT).clamp(min=0).sqrt().sum()
+
+    factor = torch.rand(2, 3, 3, dtype=torch.float64, generator=torch.manual_seed(0))
+    assert_conforms(trace_of_sqrt, (factor @ factor.mT + 0.1 * torch.eye(3),), checks=["grad"])

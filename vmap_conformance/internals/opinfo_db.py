@@ -1,5 +1,6 @@
 """torch's lists of OpInfos, and drawing samples from them."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,18 @@ from vmap_conformance.internals.private import private
 _OP_DB = "torch.testing._internal.common_methods_invocations"
 
 
+@contextmanager
+def _quiet_import() -> Iterator[None]:
+    """On a CUDA build without a GPU, importing torch's test helpers warns of that."""
+    logger = logging.getLogger("torch.utils.cpp_extension")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+@_quiet_import()
 def torch_opinfos() -> list[Any]:
     return [
         *private(_OP_DB, "op_db"),
@@ -20,6 +33,7 @@ def torch_opinfos() -> list[Any]:
     ]
 
 
+@_quiet_import()
 def opinfo_class(name: str) -> Any:
     """`OpInfo`, `SampleInput` or `ErrorInput`."""
     return private("torch.testing._internal.opinfo.core", name)

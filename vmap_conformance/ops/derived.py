@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vmap_conformance.ops.op import dtype_name
-from vmap_conformance.ops.sample import Sample, is_inexact
+from vmap_conformance.ops.sample import Sample, is_hermitian, is_inexact
 from vmap_conformance.ops.template import ArgumentKey
 
 Derivation = Callable[[Sample], Iterator[Sample]]
@@ -111,10 +111,24 @@ def exact_zeros(sample: Sample) -> Iterator[Sample]:
         return change
 
     for position in _inexact(sample)[:2]:
-        yield sample.map_tensors("values", f"zeros in tensor {position}", zero_every(3), [position])
+        change = _decoupled if _is_definite(sample.tensors[position]) else zero_every(3)
+        yield sample.map_tensors("values", f"zeros in tensor {position}", change, [position])
     for position in _inexact(sample)[:1]:
-        if sample.tensors[position].numel() > 4:
+        if sample.tensors[position].numel() > 4 and not _is_definite(sample.tensors[position]):
             yield sample.map_tensors("values", "a single zero", zero_every(2**40), [position])
+
+
+def _is_definite(tensor: Tensor) -> bool:
+    """An op may need its matrices positive-definite, and not check that they are."""
+    if not is_hermitian(tensor) or tensor.shape[-1] < 2:
+        return False
+    return not torch.linalg.cholesky_ex(tensor.cpu().to(torch.complex128)).info.any()
+
+
+def _decoupled(matrices: Tensor) -> Tensor:
+    """Zeros beside the first diagonal entry, which keep a matrix definite."""
+    is_first = torch.arange(matrices.shape[-1], device=matrices.device) == 0
+    return matrices.masked_fill(is_first ^ is_first[:, None], 0)
 
 
 def identity_matrices(sample: Sample) -> Iterator[Sample]:

@@ -68,6 +68,11 @@ QUIRKS = (
         "They read the storage, so a lane with other strides is another input.",
     ),
     Quirk(
+        Trait.ADDRESSES_STORAGE,
+        "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",
+        "The raw kernel assumes a last stride of 1, which scaled_dot_product_attention ensures.",
+    ),
+    Quirk(
         Trait.OWN_DERIVATIVE,
         "nn.functional.embedding.extended",
         "padding_idx is documented to alter the gradient.",

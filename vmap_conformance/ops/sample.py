@@ -206,3 +206,8 @@ def is_inexact(tensor: Tensor) -> bool:
 
 def is_finite(tensor: Tensor) -> bool:
     return not is_inexact(tensor) or bool(tensor.isfinite().all())
+
+
+def is_hermitian(tensor: Tensor) -> bool:
+    is_square = tensor.dim() >= 2 and tensor.shape[-1] == tensor.shape[-2]
+    return is_square and torch.allclose(tensor, tensor.mH)

@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from vmap_conformance.ops import breadcrumb
-from vmap_conformance.ops.sample import Sample, is_finite, is_inexact
+from vmap_conformance.ops.sample import Sample, is_finite, is_hermitian, is_inexact
 from vmap_conformance.ops.template import Tensors
 
 Variation = Callable[[Tensor, Generator], Tensor]
@@ -64,7 +64,7 @@ def _variations(tensor: Tensor) -> Iterator[Variation]:
         yield _small_positives
     elif _is_distribution(tensor):
         yield from (_other_distribution, _shuffled)
-    elif _is_hermitian(tensor):
+    elif is_hermitian(tensor):
         yield from (_congruent, _scaled)
     elif _holds_labels(tensor):
         yield from (_shuffled, _jittered)
@@ -85,11 +85,6 @@ def _is_distribution(tensor: Tensor) -> bool:
     if tensor.is_complex() or tensor.dim() == 0 or tensor.shape[-1] < 2:
         return False
     return bool((tensor >= 0).all() and ((tensor.sum(-1) - 1).abs() < 1e-5).all())
-
-
-def _is_hermitian(tensor: Tensor) -> bool:
-    is_square = tensor.dim() >= 2 and tensor.shape[-1] == tensor.shape[-2]
-    return is_square and torch.allclose(tensor, tensor.mH)
 
 
 def _holds_labels(tensor: Tensor) -> bool:

@@ -3,6 +3,7 @@
 import gc
 import os
 import runpy
+import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -47,6 +48,7 @@ class SuiteCollector(pytest.Collector):
         if options.shard:
             ops = costs.shard(ops, *parse_shard(options.shard))
         gc.freeze()  # else every collection walks torch's million objects
+        self.config.add_cleanup(_thaw)
         checks = options.selected_checks()
         for key in (Key(op, check) for op in costs.in_running_order(ops) for check in checks):
             if key not in done:
@@ -71,6 +73,12 @@ class SuiteCollector(pytest.Collector):
     def teardown(self) -> None:
         if self.sandbox:
             self.sandbox.close()
+
+
+def _thaw() -> None:
+    """Exiting is faster with the objects left frozen, but triton would report them as leaked."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
 
 
 def _ops_in_file(path: Path, name: str) -> Suite:
