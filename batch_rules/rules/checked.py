@@ -19,7 +19,7 @@ _LAYERS = (
     "nll_loss_forward nll_loss2d_forward prelu"
 )
 _LINALG = "cdist linalg_householder_product linalg_lstsq pinverse tril triu"
-_SHAPES = "constant_pad_nd expand expand_copy searchsorted.Tensor"
+_SHAPES = "constant_pad_nd expand expand_copy"
 _RANGES = " ".join(
     f"{name}.{ends}"
     for name in ("linspace", "logspace")

@@ -14,19 +14,20 @@ from batch_rules.shapes import aten, eager, shifted
 Stock = Callable[..., Tensor]
 
 
-def copy_of_view(name: str) -> None:
+def copy_of_view(name: str, repairs: bool = False) -> None:
     view = eager(name.replace("_copy", ""))
 
-    @decomposes(name)
+    @decomposes(name, repairs=repairs)
     def rule(*args: Any) -> Tensor:
         return view(*args).clone(memory_format=torch.contiguous_format)
 
 
-for _name in (
-    *("permute_copy", "squeeze_copy", "squeeze_copy.dim", "squeeze_copy.dims"),
-    *("t_copy", "transpose_copy.int", "unsqueeze_copy"),
-):
+for _name in ("permute_copy", "squeeze_copy", "t_copy", "transpose_copy.int", "unsqueeze_copy"):
     copy_of_view(f"aten::{_name}")
+for _name in ("squeeze_copy.dim", "squeeze_copy.dims"):
+    copy_of_view(
+        f"aten::{_name}", repairs=True
+    )  # where torch has a rule, it errs as squeeze's does
 
 
 @batches("aten::unfold_backward")

@@ -109,6 +109,8 @@ class Pool:
         shapes, before = ([tensor.shape for tensor in s.tensors] for s in (made, source))
         if Trait.TRUSTS_ITS_INPUT in traits:
             return shapes == before and made.template is source.template
+        if Trait.GROWS_UNINITIALISED in traits:
+            return all(y.numel() <= made.tensors[0].numel() for y in made.eager.outputs)
         if Trait.USERS_OWN in traits:  # new 0-d operands would show torch's faults, not the op's
             return len(shapes) == len(before) and shapes.count(()) <= before.count(())  # type: ignore[arg-type]
         return True

@@ -12,6 +12,7 @@ class Trait(Flag):
     ADDRESSES_STORAGE = auto()  # batch only in front and densely, so lanes lie as samples do
     TRUSTS_ITS_INPUT = auto()  # derive no samples that change shapes or dims
     READS_PAST_ITS_INPUT = auto()  # follow each input in memory with copies of itself
+    GROWS_UNINITIALISED = auto()  # derive no samples whose output is larger than the input
     ERRATIC_ON_ZEROS = auto()  # derive no samples with exact zeros
     OWN_DERIVATIVE = auto()  # finite differences have no say
     UNDEFINED_DERIVATIVE = auto()  # check no derivatives
@@ -30,6 +31,7 @@ QUIRKS = (
         "empty empty_like empty_strided empty_permuted new_empty new_empty_strided",
         "They return whatever the memory held.",
     ),
+    Quirk(Trait.GROWS_UNINITIALISED, "resize_ resize_as_", "New elements are not initialised."),
     Quirk(
         Trait.NEEDS_STRIDES,
         "view view_as view_as_complex view_copy",
@@ -43,7 +45,8 @@ QUIRKS = (
     Quirk(
         Trait.TRUSTS_ITS_INPUT,
         "native_batch_norm _native_batch_norm_legit _batch_norm_with_update _segment_reduce.* "
-        "max_pool2d_with_indices_backward lu_unpack lstm gru rnn_tanh rnn_relu",
+        "max_pool2d_with_indices_backward lu_unpack linalg.ldl_solve lstm gru rnn_tanh rnn_relu "
+        "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",
         "Given shapes that do not fit, they read or write out of bounds instead of raising.",
     ),
     Quirk(
