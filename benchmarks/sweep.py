@@ -18,40 +18,45 @@ class Cost(NamedTuple):
     cpu: float
     wall: float
     megabytes: float  # of the largest process so far
+    unit: float  # the yardstick, taken before and after, since a shared machine's speed drifts
+
+    def __str__(self) -> str:
+        return f"{self.cpu / self.unit:.1f} yardsticks ({self.cpu:.1f} s over {self.unit:.2f} s)"
 
 
 def cost(*python_args: str) -> Cost:
+    unit = yardstick()
     before, began = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
     subprocess.run([sys.executable, *python_args], check=True, stdout=subprocess.DEVNULL)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    after, wall = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter() - began
     cpu = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    return Cost(cpu, time.perf_counter() - began, after.ru_maxrss / 1024)
+    return Cost(cpu, wall, after.ru_maxrss / 1024, (unit + yardstick()) / 2)
 
 
-def cold(unit: float) -> str:
+def cold() -> str:
     modules = "torch.testing._internal.common_methods_invocations"
-    imports = min(cost("-c", f"import {modules}").cpu for _ in range(3))
-    run = min(cost(*RUN, "--ops", "add", "--checks", "vmap").cpu for _ in range(3))
-    return f"one op under vmap: {run / unit:.1f}, of which torch's imports {imports / unit:.1f}"
+    imports = min(cost("-c", f"import {modules}") for _ in range(3))
+    run = min(cost(*RUN, "--ops", "add", "--checks", "vmap") for _ in range(3))
+    return f"one op under vmap: {run}; torch's imports alone: {imports._replace(unit=run.unit)}"
 
 
-def ops(unit: float) -> str:
+def ops() -> str:
     run = cost(*RUN, "--ops", ",".join(OPS), "--checks", CHECKS, "-n", "0")
-    return f"{len(OPS)} ops under eight checks, -n 0: {run.cpu / unit:.0f}"
+    return f"{len(OPS)} ops under eight checks, -n 0: {run}"
 
 
-def workers(unit: float) -> str:
+def workers() -> str:
     one, two = (cost(*RUN, "--shard", "1/4", "-n", count).wall for count in "12")
     return f"a quarter of the sweep: two workers finish {one / two:.2f} times as soon as one"
 
 
-def whole(unit: float) -> str:
+def whole() -> str:
     run = cost(*RUN, "-n", "2")
     extras = f"{run.wall / 60:.1f} minutes; largest process {run.megabytes:.0f} MB"
-    return f"the whole sweep, -n 2: {run.cpu / unit:.0f} ({extras})"
+    return f"the whole sweep, -n 2: {run}; {extras}"
 
 
-def share(unit: float) -> str:
+def share() -> str:
     """The rest goes to drawing samples, building batches and comparing."""
     from vmap_conformance.checks.case import Trial
     from vmap_conformance.ops.sample import Sample
@@ -81,8 +86,6 @@ def share(unit: float) -> str:
 
 
 if __name__ == "__main__":
-    unit = yardstick()
-    print(f"one yardstick: {unit:.2f} CPU seconds", flush=True)
     parts = {part.__name__: part for part in (cold, ops, share, workers, whole)}
     for name in sys.argv[1:] or parts:
-        print(parts[name](unit), flush=True)
+        print(parts[name](), flush=True)

@@ -30,6 +30,11 @@ def test_fifty_crashes(shell):
     assert sorted(result["status"] for result in results.values()) == ["crash"] * 50 + ["pass"]
 
 
+def test_what_one_op_leaves_behind_is_not_the_fault_of_the_next(shell):
+    arguments = ("--db", "tests.fixtures.deadly_ops:SPOILERS", "--checks", "vmap", "-n", 0)
+    assert [result["status"] for result in shell.results(*arguments).values()] == ["pass"] * 8
+
+
 def test_a_crash_is_explained_with_a_script(shell):
     done = shell.cli("explain", "aborts", "vmap", "--db", "tests.fixtures.deadly_ops:OPS")
     assert "the process died with SIGABRT" in done.stdout

@@ -73,7 +73,7 @@ class Coverage:
 def measure(session: Session, ops: Sequence[str]) -> Coverage:
     support = {name: dispatch.batching_support(name) for name in dispatch.aten_overloads()}
     reach, lost = Reach(set(), set()), []
-    with Sandbox(session, partial(Session, session.options), keeps_child=True) as sandbox:
+    with Sandbox(session, partial(Session, session.options)) as sandbox:
         for op, check in ((op, check) for op in ops for check in _CHECKS):
             found = sandbox.run(_reach, op, check)
             if isinstance(found, Result):

@@ -26,6 +26,7 @@ from vmap_conformance.runner.session import Session
 
 START_METHOD_VARIABLE = "VMAP_CONFORMANCE_START_METHOD"
 _MAX_CRASHING_PROBES = 50
+_OPS_PER_FORK = 25  # so that whatever an op leaks is soon given back
 _START_TIMEOUT = 600
 
 T = TypeVar("T")
@@ -37,20 +38,21 @@ class _Death(NamedTuple):
 
 
 class Sandbox:
-    """A forked child serves one op. A spawned one takes seconds to start, so it serves on."""
+    """One child serves op after op, since a new one must fault in its memory and warm up.
 
-    def __init__(
-        self, session: Session, make_session: Callable[[], Session], keeps_child: bool = False
-    ) -> None:
+    Where a fork makes it cheap, a fault counts only if a child that ran no other op shows it.
+    """
+
+    def __init__(self, session: Session, make_session: Callable[[], Session]) -> None:
         """`make_session` must pickle: a spawned child calls it to get its own."""
         self._session = session
         self._forks = _start_method(session.options.device) == "fork"
-        self._keeps_child = keeps_child or not self._forks
         self._context: Any = multiprocessing.get_context("fork" if self._forks else "spawn")
         self._source = session if self._forks else make_session
         self._crumb = self._context.RawArray("c", breadcrumb.SIZE)
         self._child: Any = None
         self._op = ""
+        self._earlier_ops = 0  # that the child has served
         self._avoided: set[str] = set()
 
     def __enter__(self) -> "Sandbox":
@@ -65,13 +67,14 @@ class Sandbox:
     def run(self, task: Callable[[Session, str, str], T], op: str, check: str) -> T | Result:
         """What the task returns, or the result that its crash or hang amounts to."""
         if op != self._op:
-            if self._op and not self._keeps_child:
-                self.close()
-                _warm_up_once()
-            self._op, self._avoided = op, set()
+            self._turn_to(op)
         first_death = ""
         while True:
+            may_inherit_damage = self._forks and self._earlier_ops > 0
             reply = self._ask(task, op, check)
+            if may_inherit_damage and _is_fault(reply):
+                self.close()
+                continue
             if isinstance(reply, Result) and first_death and not reply.detail:
                 return replace(reply, detail=f"on a first attempt {first_death}")
             if not isinstance(reply, _Death):
@@ -86,6 +89,14 @@ class Sandbox:
             else:
                 # No reason code: one fault of memory ends in SIGSEGV today and SIGABRT tomorrow.
                 return self._session.bare_result(op, check, status, "", case=case, detail=detail)
+
+    def _turn_to(self, op: str) -> None:
+        self._earlier_ops += self._child is not None
+        if self._forks and self._earlier_ops >= _OPS_PER_FORK:
+            self.close()
+        if self._forks and self._op:
+            _warm_up_once()
+        self._op, self._avoided = op, set()
 
     def _ask(self, task: Callable[[Session, str, str], T], op: str, check: str) -> T | _Death:
         if self._child is None:
@@ -132,7 +143,7 @@ class Sandbox:
             self._child.join()
             self._child.close()
             self._pipe.close()
-            self._child = None
+            self._child, self._earlier_ops = None, 0
 
 
 def _start_method(device: str) -> str:
@@ -150,6 +161,12 @@ def _warm_up_once() -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.func.jvp(lambda x: x, (torch.zeros(1),), (torch.zeros(1),))
+
+
+def _is_fault(reply: object) -> bool:
+    """A timeout is left out: it would cost its whole wait again."""
+    status = reply.status if isinstance(reply, Result | _Death) else Status.PASS
+    return status.is_fault and status is not Status.TIMEOUT
 
 
 def _leaves_damage(result: Result) -> bool:
