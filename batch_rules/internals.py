@@ -42,6 +42,7 @@ __all__ = [
     "vmap_module",
 ]
 
+RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
 BATCHED = "FuncTorchBatched"
 FRONT = "FuncTorchDynamicLayerFrontMode"
 

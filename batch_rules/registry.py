@@ -17,7 +17,6 @@ from batch_rules import internals
 from batch_rules.internals import OpOverload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 
 class Kind(Enum):
@@ -43,7 +42,7 @@ class Rule:
     def key(self) -> str:
         return internals.FRONT if self.kind is Kind.PRECEDES else internals.BATCHED
 
-    def is_needed(self, release: tuple[int, ...] = _RELEASE) -> bool:
+    def is_needed(self, release: tuple[int, ...] = internals.RELEASE) -> bool:
         if self.fixed_in is not None and release >= self.fixed_in:
             return False
         return self.repairs or not self.torch_has_rule

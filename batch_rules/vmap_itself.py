@@ -61,10 +61,9 @@ def _placing_outputs(
 @contextmanager
 def repaired() -> Iterator[None]:
     module = internals.vmap_module
-    repairs: dict[str, Callable[..., Any]] = {
-        "_flat_vmap": _with_a_stand_in_lane,
-        "_maybe_remove_batch_dim": _placing_outputs,
-    }
+    repairs: dict[str, Callable[..., Any]] = {"_flat_vmap": _with_a_stand_in_lane}
+    if internals.RELEASE < (2, 14):
+        repairs["_maybe_remove_batch_dim"] = _placing_outputs
     originals = {name: getattr(module, name) for name in repairs}
     for name, repair in repairs.items():
         setattr(module, name, partial(repair, originals[name]))
