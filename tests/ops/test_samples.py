@@ -3,12 +3,12 @@ from fnmatch import filter as matching
 import pytest
 import torch
 
-from vmap_conformance.ops.catalog import torch_catalog
 from vmap_conformance.ops.op import Example
 from vmap_conformance.ops.pool import Pool
 from vmap_conformance.ops.quirks import QUIRKS
 from vmap_conformance.ops.template import Template
 from vmap_conformance.ops.user import from_callable
+from vmap_conformance.records.store import SHIPPED, Store
 
 
 def lanes_of(fn, *args):
@@ -18,7 +18,8 @@ def lanes_of(fn, *args):
 
 
 def test_every_quirk_names_an_op_and_a_reason():
-    names = list(torch_catalog())
+    store = Store(SHIPPED)  # since releases differ in their ops
+    names = {key.op for target in store.targets() for key in store.read(target)}
     assert [p for quirk in QUIRKS for p in quirk.ops.split() if not matching(names, p)] == []
     assert all(quirk.why for quirk in QUIRKS)
 

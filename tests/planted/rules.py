@@ -5,7 +5,7 @@ import math
 import torch
 from torch._C._functorch import is_batchedtensor
 
-from tests.planted.kit import PLANTED, planted, randomness
+from tests.planted.kit import PLANTED, Arg, planted, randomness
 
 __all__ = ["PLANTED"]
 aten = torch.ops.aten
@@ -101,6 +101,8 @@ def block_diag(wrong, tensors):
 @planted("keyword tensor taken from lane 0", "searchsorted", overload="searchsorted.Tensor")
 def searchsorted(wrong, sequence, values, sorter=None, **options):
     order = sorter and (sorter.front[:1].expand_as(sorter.front) if wrong else sorter.front)
+    if not isinstance(values, Arg):  # torch 2.14 sends the Scalar overload here too
+        values = Arg(torch.tensor(values, dtype=torch.float64), None, sequence.size)
     wanted = values.front
     if sequence.rank == 1:
         wanted = wanted.reshape(values.size, math.prod(wanted.shape[1:]))
