@@ -1,4 +1,4 @@
-"""The sweep's cost in yardsticks: `python -m benchmarks.sweep [cold|ops|workers|share|whole]`."""
+"""The sweep's cost: `python -m benchmarks.sweep [cold|ops|share|workers|whole|reports]`."""
 
 import resource
 import subprocess
@@ -11,7 +11,8 @@ from benchmarks.yardstick import yardstick
 
 OPS = Path(__file__).with_name("ops.txt").read_text().split()
 CHECKS = "vmap,vmap_inplace,vmap_errors,grad,jvp,vmap_grad,vmap_jvp,grad_vmap"
-RUN = ("-m", "vmap_conformance", "run")
+PROGRAM = ("-m", "vmap_conformance")
+RUN = (*PROGRAM, "run")
 
 
 class Cost(NamedTuple):
@@ -56,6 +57,15 @@ def whole() -> str:
     return f"the whole sweep, -n 2: {run}; {extras}"
 
 
+def reports() -> str:
+    """The commands that import no torch, over every recorded target."""
+    tables = [f"table --format {form}" for form in ("markdown", "csv", "json", "html")]
+    return "\n".join(
+        f"{command}: {min(cost(*PROGRAM, *command.split()) for _ in range(2))}"
+        for command in ["--help", "diff torch-2.15 torch-2.15", *tables]
+    )
+
+
 def share() -> str:
     """The rest goes to drawing samples, building batches and comparing."""
     from vmap_conformance.checks.case import Trial
@@ -86,6 +96,6 @@ def share() -> str:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cold, ops, share, workers, whole)}
+    parts = {part.__name__: part for part in (cold, ops, share, workers, whole, reports)}
     for name in sys.argv[1:] or parts:
         print(parts[name](), flush=True)

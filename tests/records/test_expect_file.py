@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 
 from vmap_conformance.errors import UsageError
 from vmap_conformance.records import expect_file, stanzas
-from vmap_conformance.records.expect_file import ExpectFile
 from vmap_conformance.records.notes import read_notes
 from vmap_conformance.records.result import CHECK_NAMES, Key, Status, Verdict
 
@@ -25,7 +24,7 @@ def read(tmp_path, content):
 
 def test_rendering():
     assert_expected_inline(
-        expect_file.render(ExpectFile(VERDICTS)),
+        expect_file.render(VERDICTS),
         """\
 # Written by `vmap-conformance update`. Notes and links belong in notes.txt.
 format 1
@@ -98,9 +97,9 @@ verdicts = st.dictionaries(
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(verdicts)
 def test_round_trip(tmp_path_factory, verdicts):
-    text = expect_file.render(ExpectFile(verdicts))
+    text = expect_file.render(verdicts)
     assert read(tmp_path_factory.getbasetemp(), text) == verdicts
-    assert expect_file.render(ExpectFile(dict(reversed(verdicts.items())))) == text
+    assert expect_file.render(dict(reversed(verdicts.items()))) == text
 
 
 def test_notes(tmp_path):

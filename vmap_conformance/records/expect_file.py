@@ -1,12 +1,21 @@
 """Reads and renders one expect file. The format is described in docs/expect-files.md."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
-from vmap_conformance.errors import unknown
-from vmap_conformance.records.result import CHECK_NAMES, Key, Status, Verdict, Verdicts
+from vmap_conformance.errors import UsageError, unknown
+from vmap_conformance.records.result import (
+    CHECK_NAMES,
+    Grid,
+    Key,
+    Status,
+    Verdict,
+    Verdicts,
+    flattened,
+)
 from vmap_conformance.records.stanzas import Line, read_lines
 
 FORMAT = 1
@@ -17,8 +26,12 @@ _STATUSES = {status.value: status for status in Status}
 
 @dataclass
 class ExpectFile:
-    verdicts: Verdicts = field(default_factory=dict)
+    grid: Grid = field(default_factory=dict)
     own_ops: bool = False  # a library's list, so that a sweep of torch's never prunes it
+
+    @property
+    def verdicts(self) -> Verdicts:
+        return flattened(self.grid)
 
 
 def read(path: Path) -> ExpectFile:
@@ -31,7 +44,7 @@ def read(path: Path) -> ExpectFile:
             _require_known_format(line)
             has_format = True
         elif has_format:
-            _add_entry(file.verdicts, line.heading, line)
+            _add_entry(file.grid.setdefault(line.heading, {}), line)
     if not has_format:
         raise Line(path, 1, None, "").error(f"not an expect file: no `format {FORMAT}` line")
     return file
@@ -48,29 +61,39 @@ def _require_known_format(line: Line) -> None:
         )
 
 
-def _add_entry(verdicts: Verdicts, op: str, line: Line) -> None:
-    head, colon, checks = line.text.rpartition(":")
-    if not (colon and head.split() and checks.split()):
-        raise line.error(f"expected `status [reason]: checks`, found {line.text[:60]!r}")
+def _add_entry(row: dict[str, Verdict], line: Line) -> None:
+    try:
+        verdict, checks = _parse_entry(line.text)
+    except UsageError as cause:
+        raise line.error(cause) from None
+    for check in checks:
+        if check in row:
+            raise line.error(f"duplicate entry for {check} under [{line.heading}]")
+        row[check] = verdict
+
+
+@lru_cache(maxsize=4096)  # most lines recur under many ops
+def _parse_entry(text: str) -> tuple[Verdict, Sequence[str]]:
+    head, colon, tail = text.rpartition(":")
+    checks = tail.lower().split()
+    if not (colon and head.split() and checks):
+        raise UsageError(f"expected `status [reason]: checks`, found {text[:60]!r}")
     status, *codes = head.split()
     if status.lower() not in _STATUSES:
-        raise line.error(unknown("status", status[:60], _STATUSES))
+        raise unknown("status", status[:60], _STATUSES)
+    for check in checks:
+        if check not in CHECK_NAMES:
+            raise unknown("check", check[:60], CHECK_NAMES)
     # Only an overload, such as aten::add.Tensor, has capitals of its own.
     codes = [code if "." in code else code.lower() for code in codes]
-    verdict = Verdict(_STATUSES[status.lower()], " ".join(sorted(codes)))
-    for check in checks.lower().split():
-        if check not in CHECK_NAMES:
-            raise line.error(unknown("check", check[:60], CHECK_NAMES))
-        if Key(op, check) in verdicts:
-            raise line.error(f"duplicate entry for {check} under [{op}]")
-        verdicts[Key(op, check)] = verdict
+    return Verdict(_STATUSES[status.lower()], " ".join(sorted(codes))), checks
 
 
-def render(file: ExpectFile) -> str:
+def render(verdicts: Verdicts, own_ops: bool = False) -> str:
     stanzas: dict[str, dict[Verdict, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for (op, check), verdict in file.verdicts.items():
+    for (op, check), verdict in verdicts.items():
         stanzas[op][verdict].append(check)
-    lines = [_BANNER, f"format {FORMAT}", *([_OWN_OPS] if file.own_ops else [])]
+    lines = [_BANNER, f"format {FORMAT}", *([_OWN_OPS] if own_ops else [])]
     for op in sorted(stanzas):
         lines += ["", f"[{op}]"]
         for verdict in sorted(stanzas[op], key=lambda v: (-v.status.severity, v.reason)):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import product
 from pathlib import Path
 
 from vmap_conformance.errors import unknown
@@ -13,16 +14,20 @@ FILE_NAME = "notes.txt"
 
 @dataclass(frozen=True)
 class Notes:
-    by_key: dict[Key, str]  # ops in lower case
+    by_op: dict[str, dict[str, str]]  # ops in lower case
+
+    def on_op(self, op: str) -> dict[str, str]:
+        """By check."""
+        return self.by_op.get(op.lower(), {})
 
     def about(self, key: Key) -> str:
-        return self.by_key.get(Key(key.op.lower(), key.check), "")
+        return self.on_op(key.op).get(key.check, "")
 
 
 def read_notes(folder: Path) -> Notes:
     """Reads stanzas of `[op op ...]` followed by `check check ...: text`. Checks may be globs."""
     path = folder / FILE_NAME
-    notes: dict[Key, str] = {}
+    notes: dict[str, dict[str, str]] = {}
     for line in read_lines(path, trailing_comments=False) if path.exists() else ():
         patterns, _, text = line.text.partition(":")
         if line.heading is None or not patterns.split() or not text.strip():
@@ -31,7 +36,7 @@ def read_notes(folder: Path) -> Notes:
             checks = [check for check in CHECK_NAMES if fnmatchcase(check, pattern)]
             if not checks:
                 raise line.error(unknown("check", pattern[:60], CHECK_NAMES))
-            for key in (Key(op, c) for op in line.heading.lower().split() for c in checks):
-                if notes.setdefault(key, text.strip()) != text.strip():
-                    raise line.error(f"duplicate note for {key.check} of {key.op}")
+            for op, check in product(line.heading.lower().split(), checks):
+                if notes.setdefault(op, {}).setdefault(check, text.strip()) != text.strip():
+                    raise line.error(f"duplicate note for {check} of {op}")
     return Notes(notes)

@@ -78,6 +78,11 @@ class Key(NamedTuple):
 
 
 Verdicts = dict[Key, Verdict]
+Grid = dict[str, dict[str, Verdict]]  # the same by op, then by check
+
+
+def flattened(grid: Grid) -> Verdicts:
+    return {Key(op, check): verdict for op, row in grid.items() for check, verdict in row.items()}
 
 
 def is_op_name(name: object) -> bool:

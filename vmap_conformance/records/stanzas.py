@@ -28,17 +28,18 @@ def read_lines(path: Path, trailing_comments: bool = True) -> Iterator[Line]:
     for number, raw in enumerate(_read_text(path).split("\n"), start=1):
         if trailing_comments or raw.lstrip().startswith("["):
             raw = raw.partition(" #")[0]
-        line = Line(path, number, heading, " ".join(raw.split()))
-        if not line.text or line.text.startswith("#"):
+        text = " ".join(raw.split())
+        if not text or text[0] == "#":
             continue
-        if line.text.startswith(_CONFLICT_MARKERS):
+        line = Line(path, number, heading, text)
+        if text.startswith(_CONFLICT_MARKERS):
             raise line.error("unresolved merge conflict")
-        if not line.text.startswith("["):
+        if text[0] != "[":
             yield line
             continue
-        heading = line.text[1:-1].strip()
-        if not line.text.endswith("]") or not heading:
-            raise line.error(f"expected a heading such as [add], found {line.text[:60]!r}")
+        heading = text[1:-1].strip()
+        if not text.endswith("]") or not heading:
+            raise line.error(f"expected a heading such as [add], found {text[:60]!r}")
         if headings.setdefault(heading, number) != number:
             raise line.error(f"duplicate [{heading}], first on line {headings[heading]}")
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,8 +11,7 @@ from vmap_conformance.errors import UsageError
 from vmap_conformance.records import expect_file
 from vmap_conformance.records.atomic import write_atomically
 from vmap_conformance.records.changes import Change, changes_between
-from vmap_conformance.records.expect_file import ExpectFile
-from vmap_conformance.records.result import Verdicts
+from vmap_conformance.records.result import Grid, Verdicts, flattened
 from vmap_conformance.records.run_log import Run
 from vmap_conformance.records.target import Target
 
@@ -72,16 +72,24 @@ class Store:
         return min(recorded, key=distance, default=None)
 
     def read(self, target: Target) -> Verdicts:
-        """All verdicts of the target. Those with rules on lie over the stock ones."""
-        stock = self._read_file(target.stock) if target.rules else {}
-        return stock | self._read_file(target)
+        return flattened(self.grids([target])[target])
 
-    def _read_file(self, target: Target) -> Verdicts:
+    def grids(self, targets: Sequence[Target]) -> dict[Target, Grid]:
+        """All verdicts of each target. Those with rules on lie over the stock ones."""
+        needed = dict.fromkeys(each for target in targets for each in (target.stock, target))
+        files = {target: self._read_file(target) for target in needed}
+
+        def laid_over(stock: Grid, own: Grid) -> Grid:
+            return stock | {op: stock.get(op, {}) | row for op, row in own.items()}
+
+        return {t: laid_over(files[t.stock], files[t]) if t.rules else files[t] for t in targets}
+
+    def _read_file(self, target: Target) -> Grid:
         for folder in self.folders:
             if (folder / target.path).exists():
                 file = expect_file.read(folder / target.path)
                 if self.own_ops in (file.own_ops, None):
-                    return file.verdicts
+                    return file.grid
         return {}
 
     def require_updatable(self, target: Target) -> None:
@@ -117,7 +125,7 @@ class Store:
             if not dry_run:
                 stock = self.read(target.stock) if target.rules else {}
                 own = {k: v for k, v in after.items() if not v.same_as(stock.get(k))}
-                _write(path, expect_file.render(ExpectFile(own, bool(self.own_ops))))
+                _write(path, expect_file.render(own, bool(self.own_ops)))
         return changes_between(before, after)
 
 

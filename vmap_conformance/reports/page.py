@@ -3,10 +3,11 @@
 import html
 import json
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
-from vmap_conformance.records.result import CHECK_NAMES, Key, Status, Verdict
-from vmap_conformance.reports.table import Table
+from vmap_conformance.records.result import CHECK_NAMES, Status
+from vmap_conformance.reports.table import Row, Table
 
 _ASSETS = Path(__file__).with_name("assets")
 # The order in which bars are stacked, best first, with each band's colour and statuses.
@@ -34,13 +35,14 @@ def _page_data(table: Table) -> dict[str, object]:
     checks = [c for c in CHECK_NAMES if any(c in totals for totals in table.totals.values())]
     cells: dict[tuple[str, str, str], int] = {}
 
-    def index(key: Key, verdict: Verdict | None) -> int | None:
-        return verdict and cells.setdefault((*verdict, table.note(key, verdict)), len(cells))
+    @cache
+    def indices(row: Row) -> list[int | None]:
+        found = {cell.check: cells.setdefault(cell[1:], len(cells)) for cell in row}
+        return [found.get(check) for check in checks]
 
     targets = []
-    for target, verdicts in table.verdicts.items():
-        keys = {op: [Key(op, c) for c in checks] for op in sorted({key.op for key in verdicts})}
-        grid = [[op, [index(key, verdicts.get(key)) for key in row]] for op, row in keys.items()]
+    for target, rows in table.rows.items():
+        grid = [[op, indices(row)] for op, row in rows.items()]
         targets.append({**vars(target), "totals": table.totals[target], "grid": grid})
     return {"checks": checks, "cells": list(cells), "targets": targets}
 

@@ -5,24 +5,37 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cache
+from typing import NamedTuple
 
 from vmap_conformance.errors import UsageError
-from vmap_conformance.records.notes import Notes, read_notes
+from vmap_conformance.records.notes import read_notes
 from vmap_conformance.records.options import select
-from vmap_conformance.records.result import CHECK_NAMES, Key, Status, Verdict, Verdicts
+from vmap_conformance.records.result import CHECK_NAMES, Status, Verdict
 from vmap_conformance.records.store import Store
 from vmap_conformance.records.target import Target
 
-_COLUMNS = ("target", "op", "check", "status", "reason", "note")
+_UNREMARKABLE = (Status.PASS, Status.UNTESTED)
+
+
+class Cell(NamedTuple):
+    check: str
+    status: Status
+    reason: str
+    note: str
+
+
+Row = tuple[Cell, ...]  # one op's results, in the order of the checks
 
 
 @dataclass(frozen=True)
 class Table:
-    verdicts: dict[Target, Verdicts]
-    notes: Notes
+    """Most ops fare like some other op, so each format works out a distinct row only once."""
+
+    rows: dict[Target, dict[str, Row]]  # by op, in alphabetical order
     # Taken before any filter on statuses, so that denominators stay true.
     totals: dict[Target, dict[str, Counter[Status]]]
 
@@ -36,33 +49,44 @@ class Table:
         statuses: str | None = None,
     ) -> "Table":
         """The filters are comma-separated names and globs."""
-        everything = {target: store.read(target) for target in _select_targets(store, targets)}
-        names = sorted({key.op for found in everything.values() for key in found})
-        chosen_ops = set(select("op", ops, names))
+        grids = store.grids(_select_targets(store, targets))
+        chosen_ops = select("op", ops, sorted({op for grid in grids.values() for op in grid}))
         chosen_checks = select("check", checks, CHECK_NAMES)
         chosen_statuses = select("status", statuses, [status.value for status in Status])
-        verdicts, totals = {}, {}
-        for target, found in everything.items():
-            kept = {
-                k: v for k, v in found.items() if k.op in chosen_ops and k.check in chosen_checks
+        notes = read_notes(store.folder)
+
+        @cache
+        def row_of(verdicts: tuple[Verdict | None, ...], texts: tuple[str | None, ...]) -> Row:
+            # A note explains a shortfall, so it is dropped where a release or a rule has mended it.
+            return tuple(
+                Cell(check, *verdict, note if note and verdict.status is not Status.PASS else "")
+                for check, verdict, note in zip(chosen_checks, verdicts, texts)
+                if verdict
+            )
+
+        @cache
+        def shown(row: Row) -> Row:
+            return tuple(cell for cell in row if cell.status in chosen_statuses)
+
+        noted = {op: tuple(map(notes.on_op(op).get, chosen_checks)) for op in chosen_ops}
+        rows, totals = {}, {}
+        for target, grid in grids.items():
+            whole = {
+                op: row_of(tuple(map(grid[op].get, chosen_checks)), noted[op])
+                for op in chosen_ops
+                if op in grid
             }
-            counts: dict[str, Counter[Status]] = {check: Counter() for check in chosen_checks}
-            for key, verdict in kept.items():
-                counts[key.check][verdict.status] += 1
-            totals[target] = {check: count for check, count in counts.items() if count}
-            verdicts[target] = {k: v for k, v in kept.items() if v.status in chosen_statuses}
-        return cls(verdicts, read_notes(store.folder), totals)
+            totals[target] = _count(whole.values())
+            rows[target] = {op: kept for op, row in whole.items() if (kept := shown(row))}
+        return cls(rows, totals)
 
-    def rows(self) -> Iterator[tuple[str, ...]]:
-        for target, verdicts in self.verdicts.items():
-            name = str(target)
-            for key in sorted(verdicts, key=lambda key: (key.op, CHECK_NAMES.index(key.check))):
-                verdict = verdicts[key]
-                yield name, *key, verdict.status.value, verdict.reason, self.note(key, verdict)
 
-    def note(self, key: Key, verdict: Verdict) -> str:
-        """A note explains a shortfall, so it is dropped where a release or a rule has mended it."""
-        return "" if verdict.status is Status.PASS else self.notes.about(key)
+def _count(rows: Iterable[Row]) -> dict[str, Counter[Status]]:
+    counts: dict[str, Counter[Status]] = {check: Counter() for check in CHECK_NAMES}
+    for row, times in Counter(rows).items():
+        for cell in row:
+            counts[cell.check][cell.status] += times
+    return {check: count for check, count in counts.items() if count}
 
 
 def _select_targets(store: Store, patterns: str | None) -> list[Target]:
@@ -80,29 +104,45 @@ def _select_targets(store: Store, patterns: str | None) -> list[Target]:
     return [target for target in recorded if str(target) in chosen]
 
 
+def _records(table: Table, field: Callable[[str, str], str], separator: str) -> Iterator[str]:
+    """Each result as its fields, which `field` writes given their name and text."""
+    field = cache(field)
+
+    @cache
+    def endings(row: Row) -> list[str]:
+        return [separator.join(map(field, Cell._fields, cell)) for cell in row]
+
+    for target, rows in table.rows.items():
+        for op, row in rows.items():
+            start = field("target", str(target)) + separator + field("op", op) + separator
+            yield from [start + ending for ending in endings(row)]
+
+
 def as_json(table: Table) -> str:
-    results = [dict(zip(_COLUMNS, row)) for row in table.rows()]
-    totals = {str(target): counts for target, counts in table.totals.items()}
-    return json.dumps({"totals": totals, "results": results}) + "\n"
+    members = _records(table, lambda name, text: f'"{name}": {json.dumps(text)}', ", ")
+    results = ", ".join(f"{{{record}}}" for record in members)
+    totals = json.dumps({str(target): counts for target, counts in table.totals.items()})
+    return f'{{"totals": {totals}, "results": [{results}]}}\n'
 
 
 def as_csv(table: Table) -> str:
-    def inert(text: str) -> str:
+    def field(name: str, text: str) -> str:
         # A spreadsheet would run these as formulas.
-        return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+        inert = f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+        out = io.StringIO()
+        csv.writer(out).writerow([inert] if inert else [])
+        return out.getvalue().removesuffix("\r\n")
 
-    out = io.StringIO()
-    writer = csv.writer(out, lineterminator="\n")
-    writer.writerows([_COLUMNS, *(map(inert, row) for row in table.rows())])
-    return out.getvalue()
+    head = ",".join(["target", "op", *Cell._fields])
+    return "\n".join([head, *_records(table, field, ","), ""])
 
 
 def as_markdown(table: Table) -> str:
     lines = ["# Status of each op", "", "Written by `vmap-conformance table`."]
     for target, totals in table.totals.items():
         lines += ["", f"## Totals for {escaped(str(target))}", "", *_totals(totals)]
-    for target in table.verdicts:
-        if not (target.rules and target.stock in table.verdicts):
+    for target in table.rows:
+        if not (target.rules and target.stock in table.rows):
             lines += ["", f"## Ops for {escaped(str(target))}", "", *_grid(table, target)]
     return "\n".join(lines) + "\n"
 
@@ -118,31 +158,31 @@ def _totals(totals: dict[str, Counter[Status]]) -> Iterator[str]:
 
 
 def _grid(table: Table, target: Target) -> Iterator[str]:
-    twin = next((t for t in table.verdicts if t.rules and t.stock == target), None)
-    verdicts = table.verdicts[target]
-    with_rules = table.verdicts[twin] if twin else {}
-    checks = list(table.totals[target])
+    twin = next((t for t in table.rows if t.rules and t.stock == target), None)
+    rows, with_rules = table.rows[target], table.rows[twin] if twin else {}
+    checks = tuple(table.totals[target])
     if twin:
         yield "Where `batch_rules` changes a status, the cell reads stock -> with the rules."
         yield ""
-
-    def row(op: str) -> list[str]:
-        keys = [Key(op, check) for check in checks]
-        cells = [_cell(verdicts.get(key), with_rules.get(key)) for key in keys]
-        notes = dict.fromkeys(table.note(key, verdicts[key]) for key in keys if key in verdicts)
-        reasons = dict.fromkeys(
-            str(verdict)
-            for verdict in filter(None, map(verdicts.get, keys))
-            if verdict.status.severity > Status.PASS.severity
-        )
-        return [code(op), *cells, escaped("; ".join(filter(None, [*reasons, *notes])))]
-
-    ops = sorted({key.op for key in (*verdicts, *with_rules)})
-    yield from markdown_rows(["op", *checks, "reasons and notes"], map(row, ops))
+    lines = (
+        [code(op), *_columns(checks, rows.get(op, ()), with_rules.get(op, ()))]
+        for op in sorted({*rows, *with_rules})
+    )
+    yield from markdown_rows(["op", *checks, "reasons and notes"], lines)
 
 
-def _cell(stock: Verdict | None, with_rules: Verdict | None) -> str:
-    statuses = dict.fromkeys(verdict.status for verdict in (stock, with_rules) if verdict)
+@cache
+def _columns(checks: Sequence[str], stock: Row, with_rules: Row) -> list[str]:
+    before, after = ({cell.check: cell.status for cell in row} for row in (stock, with_rules))
+    reasons = [str(Verdict(c.status, c.reason)) for c in stock if c.status not in _UNREMARKABLE]
+    remarks = [*dict.fromkeys(reasons), *dict.fromkeys(cell.note for cell in stock if cell.note)]
+    statuses = map(_status_text, map(before.get, checks), map(after.get, checks))
+    return [*statuses, escaped("; ".join(remarks))]
+
+
+@cache
+def _status_text(stock: Status | None, with_rules: Status | None) -> str:
+    statuses = dict.fromkeys(filter(None, (stock, with_rules)))
     text = " -> ".join(f"**{status}**" if status.is_fault else status for status in statuses)
     return text if stock or not text else f"-> {text}"
 
