@@ -62,7 +62,8 @@ def test_a_remote_worker_needs_no_shared_folder(shell, gateway):
     assert remote.returncode == 0, remote.stderr
     assert shell.cli("run", *OPTIONS, "--expected", "remote", "--tx", spec()).returncode == 0
     assert shell.cli("run", *OPTIONS, "--expected", "remote", "-n", 0).returncode == 0
-    assert list((folder / "work").iterdir()) == []
+    copied_by_xdist = {"pytest", "_pytest"}
+    assert {path.name for path in (folder / "work").iterdir()} <= copied_by_xdist
 
 
 def test_a_worker_with_another_torch_is_refused(shell, gateway):
