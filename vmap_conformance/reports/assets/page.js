@@ -180,7 +180,8 @@ const showFromUrl = () => show(Object.fromEntries(new URLSearchParams(location.h
 
 $("legend").append(...Object.entries(STATUSES).map(([status, [sign, meaning]]) =>
   element("li", { title: meaning }, element("span", { className: status }, sign), status)));
-$("filters").addEventListener("input", onFilter);
+fields.q.addEventListener("input", onFilter);
+for (const select of $("filters").querySelectorAll("select")) select.addEventListener("change", onFilter);
 $("filters").addEventListener("submit", (event) => event.preventDefault());
 $("grid").addEventListener("keydown", onGridKey);
 $("grid").addEventListener("click", ({ target }) => target.tagName === "TD" && openDetail(target));
