@@ -181,3 +181,14 @@ def test_made_up_zeros_keep_a_matrix_definite():
 
     factor = torch.rand(2, 3, 3, dtype=torch.float64, generator=torch.manual_seed(0))
     assert_conforms(trace_of_sqrt, (factor @ factor.mT + 0.1 * torch.eye(3),), checks=["grad"])
+
+
+def test_digits_that_the_loop_itself_loses_are_no_fault():
+    class Square(torch.autograd.Function):
+        forward = staticmethod(lambda x: x * x)
+        setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+        backward = staticmethod(lambda ctx, grad: grad * 2 * (ctx.saved_tensors[0] + 2048 - 2048))
+        vmap = staticmethod(lambda info, in_dims, x: (x * x, in_dims[0]))
+
+    report = check(Square.apply, (torch.linspace(1.1, 1.9, 7),), checks=["grad_vmap"])
+    assert report["grad_vmap"].status == "pass"

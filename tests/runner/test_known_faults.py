@@ -85,9 +85,14 @@ def test_no_false_alarm_in_other_dtypes(evaluator_for, op, check, dtype):
     assert evaluator_for(op, dtype).result(check).status == "pass"
 
 
+def test_a_tie_is_no_fault_among_many_cases(evaluator_for):
+    assert evaluator_for("median", thorough=True).result("grad_vmap").status == "pass"
+
+
 @on_2_13
-def test_a_wrong_formula_shows_in_float32_too(evaluator_for):
-    assert evaluator_for("cholesky_inverse", "float32").result("jacfwd").status == "wrong"
+@pytest.mark.parametrize("op", ["cholesky_inverse", "logcumsumexp"])  # the latter amid much noise
+def test_a_wrong_formula_shows_in_float32_too(evaluator_for, op):
+    assert evaluator_for(op, "float32").result("jvp").status == "wrong"
 
 
 @on_2_13

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from vmap_conformance.checks.case import Promise, Trial
@@ -13,6 +12,7 @@ from vmap_conformance.checks.randomness import MAX_GAP
 from vmap_conformance.compare import (
     Difference,
     Tolerance,
+    coarsest,
     difference,
     entries,
     largest,
@@ -70,7 +70,7 @@ def judge(trial: Trial, references: References, take_fallbacks: Callable[[], set
     if got.error:
         return _judge_error(trial, got.error, references)
     outcome = _judge_value(trial, got.value, references)
-    if outcome.codes & _OF_VALUES and _is_right_in_double(trial):
+    if outcome.codes & _OF_VALUES and _is_wrong_in_double(trial) is False:
         return NO_VERDICT
     if outcome.status is Status.PASS and fallbacks:
         return replace(outcome, status=Status.FALLBACK, codes=frozenset(fallbacks))
@@ -163,17 +163,28 @@ def _judge_derivative(
         return agrees
     if _contradicts(trial, entries(want), references):
         return by_numbers or NO_VERDICT  # the fault is autograd's, and the reverse checks show it
-    is_noise = _is_noise(trial, got, references)
+    is_noise = _is_noise(trial, got, references) and not _is_wrong_in_double(trial)
     return NO_VERDICT if is_noise else _wrong(found, got, want)
 
 
-def _is_right_in_double(trial: Trial) -> bool:
-    """Two formulas for one derivative overflow and lose digits differently in a narrow dtype."""
-    if trial.promise is not Promise.DERIVATIVE or trial.precision is torch.float64:
-        return False
-    wide = replace(trial, inputs=[in_double(tensor) for tensor in trial.inputs])
+def _is_wrong_in_double(trial: Trial) -> bool | None:
+    """The verdict on a derivative for the same inputs in float64; None if there is none.
+
+    In a narrow dtype, two formulas overflow and lose digits differently, and differently on each
+    processor. That can feign a fault, or hide one.
+    """
+    inputs = [in_double(tensor) for tensor in trial.inputs]
+    is_narrow = any(wide.dtype != tensor.dtype for wide, tensor in zip(inputs, trial.inputs))
+    if trial.promise is not Promise.DERIVATIVE or not is_narrow:
+        return None
+    wide = replace(trial, inputs=inputs)
     got = attempt(wide, wide.real_forms())
-    return not got.error and not _judge_value(wide, got.value, References(wide)).status.is_fault
+    if got.error:
+        return None
+    sample = trial.case.sample
+    outputs = sample.try_eagerly(tuple(map(in_double, sample.tensors))).outputs  # may stay narrow
+    references = References(wide, rounded_in=coarsest(y.dtype for y in outputs))
+    return _judge_value(wide, got.value, references).status.is_fault
 
 
 def _judge_by_numbers(trial: Trial, got: Any, references: References) -> Outcome | None:
@@ -223,7 +234,9 @@ def _is_noise(trial: Trial, got: Any, references: References) -> bool:
     if crosses_modes:
         # One formula may cancel large numbers, as x - logsumexp(x), and do so alike when nudged.
         largest_input = largest(entries([x for x in trial.inputs if x.is_floating_point()]))
-        reach = torch.finfo(trial.precision).eps * largest_input * max(1, largest(wanted))
+        reach = references.rounding * largest_input * max(1, largest(wanted))
+    if trial.order:
+        reach = max(reach, _SCATTER_MARGIN * references.own_error)
     for nudged in references.nudged:
         wrong &= nudged.isfinite() == wanted.isfinite()
         reach = max(reach, _SCATTER_MARGIN * largest(nudged - wanted))

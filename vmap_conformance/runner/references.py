@@ -17,6 +17,7 @@ from vmap_conformance.ops.seeding import generator_from
 
 STEP_SIZES = {1: 1e-6, 2: 1e-4}  # by the order of the derivative
 _NUDGE_IN_EPS = 4
+_NUDGE_PAIRS = 4  # nudges this small often round alike, and so leave a tie as it was
 
 
 class Attempt(NamedTuple):
@@ -42,8 +43,9 @@ def in_double(tensor: Tensor) -> Tensor:
 
 
 class References:
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, rounded_in: torch.dtype | None = None) -> None:
         self._trial = trial
+        self.rounding = torch.finfo(rounded_in or trial.precision).eps
 
     @cached_property
     def plain(self) -> Attempt:
@@ -70,13 +72,27 @@ class References:
 
         Where these scatter, the point is ill-conditioned, a tie, or a kink.
         """
-        size = _NUDGE_IN_EPS * torch.finfo(self._trial.precision).eps
         layers = self._trial.reference_forms()
-        nearby = self._nearby(self._trial.inputs, partial(self._rounding_error, size=size), pairs=2)
+        reach = partial(self._rounding_error, size=_NUDGE_IN_EPS * self.rounding)
+        nearby = self._nearby(self._trial.inputs, reach, _NUDGE_PAIRS)
         results = [attempt(self._trial, layers, inputs) for inputs in nearby]
         wanted = entries(self.plain.value)
         found = [entries(result.value) for result in results if not result.error]
         return [values for values in found if values.shape == wanted.shape]
+
+    @cached_property
+    def own_error(self) -> float:
+        """How far the plain reference is from itself in float64.
+
+        A saturated softmax loses the same digits at every nearby point, so nudges do not show it.
+        """
+        wide = attempt(self._trial, self._trial.reference_forms(), self._in_double)
+        wanted = entries(self.plain.value)
+        if wide.error or entries(wide.value).shape != wanted.shape:
+            return 0.0
+        error = largest(entries(wide.value) - wanted)
+        # More than half the digits is no rounding: a random op draws other numbers in float64.
+        return error if error < self.rounding**0.5 * largest(wanted) else 0.0
 
     @cached_property
     def numeric(self) -> Tensor | None:
