@@ -41,6 +41,13 @@ def test_a_crash_is_explained_with_a_script(shell):
     assert "Deadly.apply(x0)" in (shell.folder / "repro_aborts_vmap.py").read_text()
 
 
+def test_a_crash_while_shrinking_is_not_the_verdict(shell):
+    done = shell.cli("explain", "fragile", "vmap", "--db", "tests.fixtures.deadly_ops:FRAGILE")
+    assert "fragile under vmap: wrong values" in done.stdout
+    assert "shrunk" not in done.stdout
+    assert (shell.folder / "repro_fragile_vmap.py").exists()
+
+
 def wait_for(condition):
     deadline = time.monotonic() + 120
     while not condition():

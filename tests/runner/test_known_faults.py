@@ -21,6 +21,8 @@ FAULTS = [
     (f"{F}adaptive_avg_pool3d", "vmap_empty", "wrong"),
     (f"{F}fold", "vmap_empty", "wrong"),
     ("add", "vmap_empty", "error"),
+    (f"{F}linear_cross_entropy.chunked", "vmap_empty", "error"),  # takes a dataclass
+    ("torch._scaled_mm", "vmap_dtypes", "error"),  # float8 has no arithmetic
     ("triu", "vmap_errors", "accepts"),
     ("where", "vmap_dtypes", "wrong"),
     (f"{F}binary_cross_entropy", "vmap_dtypes", "wrong"),
@@ -32,6 +34,7 @@ FAULTS = [
     ("linalg.det", "jacfwd_jacfwd", "wrong"),
     (f"{F}layer_norm", "jacfwd_jacfwd", "wrong"),
     ("linalg.det", "hessian", "wrong"),
+    (f"{F}linear_cross_entropy.chunked", "jacfwd_jacfwd", "wrong"),  # plain autograd is wrong too
 ]
 NO_FAULTS = [
     ("empty_like", "vmap"),  # uninitialised

@@ -20,7 +20,10 @@ def clean_processes():
                 server.stdout.readline()
             )
 
-        yield run
+        try:
+            yield run
+        finally:
+            server.kill()  # it would never see its input end while a forked sandbox holds the pipe
 
 
 def ending_of(script):

@@ -7,9 +7,8 @@ import pytest
 
 from tests.slow.clean_process import clean_processes
 from vmap_conformance.records.options import Options
-from vmap_conformance.records.result import Result
 from vmap_conformance.records.store import SHIPPED, Store
-from vmap_conformance.reports.explain import explain_in_session, script_for_death
+from vmap_conformance.reports.explain import explain_in_sandbox
 from vmap_conformance.runner.sandbox import Sandbox
 from vmap_conformance.runner.session import Session
 
@@ -32,18 +31,17 @@ def run_clean():
 @pytest.mark.parametrize("key", FAULTS, ids="-".join)
 def test_script_shows_the_fault(sandbox, run_clean, key):
     verdict = RECORDED[key]
-    found = sandbox.run(explain_in_session, *key)
-    if isinstance(found, Result):
-        script = sandbox.run(partial(script_for_death, found), *key)
-        assert run_clean(script)["signal"] in (signal.SIGSEGV, signal.SIGABRT), script
-        return
+    found = explain_in_sandbox(sandbox, *key)
     assert found.result.verdict == verdict
     assert "vmap_conformance" not in found.script
     ending = run_clean(found.script)
     # It must fail where the fault is, not on the way there.
-    if verdict.status == "error":
+    if verdict.status == "crash":
+        assert ending["signal"] in (signal.SIGSEGV, signal.SIGABRT), found.script
+    elif verdict.status == "error":
         assert ending["line"].startswith("got = "), (ending, found.script)
-        assert ending["error"].lower() in verdict.reason, (ending, found.script)
+        errors = verdict.reason.replace("unbatched-output", "runtimeerror")
+        assert ending["error"].lower() in errors, (ending, found.script)
     else:
         assert ending["error"] == "AssertionError", (ending, found.script)
         assert ending["line"] == found.script.splitlines()[-1], (ending, found.script)

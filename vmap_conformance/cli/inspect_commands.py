@@ -13,7 +13,6 @@ from vmap_conformance.errors import UsageError, unknown
 from vmap_conformance.records.atomic import write_atomically
 from vmap_conformance.records.notes import read_notes
 from vmap_conformance.records.options import select
-from vmap_conformance.records.result import Result
 from vmap_conformance.records.store import Store
 from vmap_conformance.reports.terminal import printable
 
@@ -33,7 +32,7 @@ def explain(op: str, out: Path, **flags: Any) -> None:
     options = options_from(flags)
     notes = read_notes(Store.locate(options.expected, bool(options.db)).shown_folder)
 
-    from vmap_conformance.reports.explain import Explanation, explain_in_session, script_for_death
+    from vmap_conformance.reports.explain import explain_in_sandbox
     from vmap_conformance.runner.sandbox import Sandbox
     from vmap_conformance.runner.session import Session
 
@@ -42,10 +41,7 @@ def explain(op: str, out: Path, **flags: Any) -> None:
         raise unknown("op", op, session.catalog)
     with Sandbox(session, partial(Session, options)) as sandbox:
         for check in options.selected_checks():
-            found = sandbox.run(explain_in_session, op, check)
-            if isinstance(found, Result):
-                script = sandbox.run(partial(script_for_death, found), op, check)
-                found = Explanation(found, script=script if isinstance(script, str) else "")
+            found = explain_in_sandbox(sandbox, op, check)
             click.echo(found)
             if note := notes.about(found.result.key):
                 click.echo(f"  note    {printable(note)}")

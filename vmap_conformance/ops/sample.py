@@ -196,6 +196,8 @@ def identical(a: Tensor, b: Tensor) -> bool:
         return a.shape == b.shape
     if a.dim() > 32:  # an invalid sample may have more dims than kernels take
         a, b = a.flatten(), b.flatten()
+    if a.is_floating_point() and a.itemsize == 1:  # not every float8 can be compared
+        a, b = a.view(torch.uint8), b.view(torch.uint8)
     return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
 
 

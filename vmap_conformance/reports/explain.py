@@ -4,6 +4,7 @@ import inspect
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from vmap_conformance.reports.terminal import plural, printable
 from vmap_conformance.runner import without_vmap
 from vmap_conformance.runner.evaluate import Evaluator
 from vmap_conformance.runner.judge import Outcome
+from vmap_conformance.runner.sandbox import Sandbox
 from vmap_conformance.runner.session import Session
 from vmap_conformance.runner.shrink import passing_neighbours, shrink
 
@@ -54,15 +56,17 @@ def _extent(result: Result) -> str:
     return f" ({', '.join(parts)})" if result.cases else ""
 
 
-def explain(evaluator: Evaluator, check: str, setup: Sequence[str] = ()) -> Explanation:
+def explain(
+    evaluator: Evaluator, check: str, setup: Sequence[str] = (), shrinks: bool = True
+) -> Explanation:
     result, worst = evaluator.examine(check)
     if not result.status.is_fault:
         return Explanation(result)
     # Wrong values matter more than the wrong dtype beside them.
     case, _ = min(worst, key=lambda pair: ("dtype" in pair[1].codes, _bulk(pair[0])))
     with evaluator.trying(check) as try_case:
-        trial, outcome = shrink(case, try_case)
-        passing = passing_neighbours(trial.case, try_case)
+        trial, outcome = shrink(case, try_case) if shrinks else try_case(case)
+        passing = passing_neighbours(trial.case, try_case) if shrinks else []
         script = repro.script(f"{result.op} under {check}", trial, outcome, setup)
         rules = rules_of(case.sample)
     shown = replace(trial.case, sample=replace(trial.case.sample, label=_origin(case, trial.case)))
@@ -86,14 +90,26 @@ def explain(evaluator: Evaluator, check: str, setup: Sequence[str] = ()) -> Expl
     return Explanation(result, tuple(facts), script)
 
 
-def explain_in_session(session: Session, op: str, check: str) -> Explanation:
+def explain_in_sandbox(sandbox: Sandbox, op: str, check: str) -> Explanation:
+    found = sandbox.run(_explain_in_session, op, check)
+    if isinstance(found, Explanation):
+        return found
+    script = sandbox.run(partial(_script_for_death, found), op, check)
+    if script and isinstance(script, str):
+        return Explanation(found, script=script)
+    # It died outside the check's cases: shrinking may break a contract that the op never tests.
+    found = sandbox.run(partial(_explain_in_session, shrinks=False), op, check)
+    return found if isinstance(found, Explanation) else Explanation(found)
+
+
+def _explain_in_session(session: Session, op: str, check: str, shrinks: bool = True) -> Explanation:
     try:
-        return explain(session.evaluator(op), check, _setup_lines(session))
+        return explain(session.evaluator(op), check, _setup_lines(session), shrinks)
     except NotApplicable:
         return Explanation(session.result(op, check))
 
 
-def script_for_death(death: Result, session: Session, op: str, check: str) -> str:
+def _script_for_death(death: Result, session: Session, op: str, check: str) -> str:
     """The script for the case in which a process died, written without running that case."""
     evaluator = session.evaluator(op)
     with watching_fallbacks(), without_reseeding():

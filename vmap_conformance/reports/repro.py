@@ -74,7 +74,7 @@ def _test(trial: Trial, outcome: Outcome, source: Source) -> list[str]:
         gaps = "map(distribution_gap, tree_leaves(got), tree_leaves(want))"
         return [want, got, f"assert max({gaps}) <= {MAX_GAP}, 'not the distribution of the loop'"]
     tolerance, options = tolerance_of(trial), "equal_nan=True"
-    if outcome.codes & {"derivative", "derivative-nan"}:
+    if outcome.by_numbers:
         wide = all(tensor is in_double(tensor) for tensor in trial.inputs)
         arguments = (
             "inputs" if wide else "[x.double() if x.is_floating_point() else x for x in inputs]"

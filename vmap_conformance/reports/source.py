@@ -7,7 +7,7 @@ import sys
 import textwrap
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from functools import partial, wraps
 from operator import attrgetter
 from typing import Any
@@ -62,6 +62,9 @@ class Source:
         if isinstance(value, partial):
             self.imports.add("from functools import partial")
             return self.call("partial", [value.func, *value.args], value.keywords)
+        if is_dataclass(value) and not isinstance(value, type):
+            options = {f.name: getattr(value, f.name) for f in fields(value) if f.init}
+            return self.call(self._imported(type(value)) or type(value).__name__, (), options)
         if isinstance(value, torch.nn.Module):
             return f"torch.nn.{value!r}"
         return self.name_of(value) or _constant(value) if callable(value) else _constant(value)

@@ -44,6 +44,7 @@ class Outcome:
     trivial: bool = False  # all that was compared is empty or constant
     got: Any = None
     want: Any = None
+    by_numbers: bool = False  # `want` comes from finite differences
 
 
 NO_VERDICT = Outcome(Status.UNTESTED)
@@ -199,7 +200,7 @@ def _judge_by_numbers(trial: Trial, got: Any, references: References) -> Outcome
     found = difference(values, numeric, Tolerance(0, references.numeric_doubt))
     detail = f"{found and found.text} by finite differences; plain autograd does no better"
     code = "derivative" if values.isfinite().all() else "derivative-nan"
-    return _outcome(Status.WRONG, code, detail, got=values, want=numeric)
+    return _outcome(Status.WRONG, code, detail, got=values, want=numeric, by_numbers=True)
 
 
 def _is_near(trial: Trial, values: Tensor, numeric: Tensor) -> bool:

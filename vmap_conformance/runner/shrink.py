@@ -13,7 +13,7 @@ from vmap_conformance.checks.randomness import DRAWS
 from vmap_conformance.ops import derived
 from vmap_conformance.ops.differentiable import for_derivatives
 from vmap_conformance.ops.quirks import Trait
-from vmap_conformance.ops.sample import Sample
+from vmap_conformance.ops.sample import Sample, identical
 from vmap_conformance.records.result import Status
 from vmap_conformance.runner.judge import Outcome
 
@@ -113,7 +113,7 @@ def _smaller_samples(sample: Sample) -> Iterator[Sample]:
     everything = range(len(sample.tensors))
 
     def changed(how: str, change: Callable[[Tensor], Tensor]) -> Iterator[Sample]:
-        if any(not torch.equal(change(t).nan_to_num(), t.nan_to_num()) for t in sample.tensors):
+        if any(not identical(change(t), t) for t in sample.tensors):
             yield sample.map_tensors(sample.derivation or "shrunk", how, change, everything)
 
     if Trait.TRUSTS_ITS_INPUT not in sample.op.traits and all(t.numel() for t in sample.tensors):
