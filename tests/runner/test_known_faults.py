@@ -34,6 +34,8 @@ FAULTS = [
     ("linalg.det", "jacfwd_jacfwd", "wrong"),
     (f"{F}layer_norm", "jacfwd_jacfwd", "wrong"),
     ("linalg.det", "hessian", "wrong"),
+    ("linalg.det.extended", "jacfwd", "wrong"),
+    ("cdist.extended", "vmap", "error"),
     (f"{F}linear_cross_entropy.chunked", "jacfwd_jacfwd", "wrong"),  # plain autograd is wrong too
 ]
 NO_FAULTS = [

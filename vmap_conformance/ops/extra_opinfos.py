@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -67,6 +68,21 @@ def _embedding(make: Make) -> Samples:
         weight = make((4, 3))
         indices = torch.randperm(6, device=weight.device) % 4
         yield SampleInput(indices, weight, padding_idx=padding_idx)
+
+
+def _singular_matrices(make: Make) -> Samples:
+    """With a row of zeros, so that no processor rounds them to regular ones."""
+    for shape in [(1, 1), (2, 2), (3, 3), (2, 3, 3)]:
+        matrices = make(shape)
+        matrices.detach()[..., 0, :] = 0
+        yield SampleInput(matrices)
+
+
+def _cdist(make: Make) -> Samples:
+    """Batch dims of size 1 take another path than broadcast ones."""
+    for first, second in [((), (1,)), ((1, 1), (1,)), ((2,), ())]:
+        points = make((*first, 3, 2)), make((*second, 4, 2))
+        yield SampleInput(*points, compute_mode="use_mm_for_euclid_dist")
 
 
 def _fold(make: Make) -> Samples:
@@ -137,22 +153,24 @@ def _opinfo(name: str, op: Any, samples: Callable[[Make], Samples], **fields: An
 
 def _wider(name: str, samples: Callable[[Make], Samples], **fields: Any) -> Any:
     """A second OpInfo for a function that has one, under the variant name `extended`."""
-    op = getattr(F, name)
-    return _opinfo(f"nn.functional.{name}", op, samples, variant_test_name="extended", **fields)
+    op = attrgetter(name)(torch)
+    return _opinfo(name, op, samples, variant_test_name="extended", **fields)
 
 
 EXTRA_OPINFOS = [
     _wider(
-        "grid_sample",
+        "nn.functional.grid_sample",
         _grid_sample,
         error_inputs_func=_grid_sample_errors,
         gradcheck_nondet_tol=1e-15,
     ),
-    _wider("dropout", _dropout, inplace_variant=partial(F.dropout, inplace=True)),
-    _wider("adaptive_avg_pool2d", partial(_adaptive_avg_pool, 2)),
-    _wider("adaptive_avg_pool3d", partial(_adaptive_avg_pool, 3)),
-    _wider("binary_cross_entropy", _binary_cross_entropy),
-    _wider("embedding", _embedding),
+    _wider("nn.functional.dropout", _dropout, inplace_variant=partial(F.dropout, inplace=True)),
+    _wider("nn.functional.adaptive_avg_pool2d", partial(_adaptive_avg_pool, 2)),
+    _wider("nn.functional.adaptive_avg_pool3d", partial(_adaptive_avg_pool, 3)),
+    _wider("nn.functional.binary_cross_entropy", _binary_cross_entropy),
+    _wider("nn.functional.embedding", _embedding),
+    _wider("linalg.det", _singular_matrices),
+    _wider("cdist", _cdist),
     _opinfo("nn.functional.fold", F.fold, _fold),
     _opinfo("nn.functional.affine_grid", F.affine_grid, _affine_grid),
     *(_opinfo(kind, getattr(torch, kind), partial(_recurrent, kind)) for kind in _GATES),
