@@ -15,6 +15,7 @@ from batch_rules.rules import (  # noqa: F401
     pointwise,
     pooling,
     recurrent,
+    reductions,
     sampling,
     views,
 )

@@ -14,6 +14,7 @@ FAULTS = [
     (f"{F}grid_sample", "vmap", "wrong"),
     ("take_along_dim", "vmap", "error"),
     ("linalg.pinv", "vmap", "wrong"),
+    ("any", "vmap", "wrong"),  # an empty list of dims
     ("column_stack", "vmap", "unsupported"),
     (f"{F}mse_loss", "vmap_nested", "error"),
     ("cdist", "vmap_nested", "wrong"),
@@ -90,8 +91,15 @@ def test_no_false_alarm_in_other_dtypes(evaluator_for, op, check, dtype):
     assert evaluator_for(op, dtype).result(check).status == "pass"
 
 
-def test_a_tie_is_no_fault_among_many_cases(evaluator_for):
-    assert evaluator_for("median", thorough=True).result("grad_vmap").status == "pass"
+@pytest.mark.parametrize(
+    ("op", "check"),
+    [
+        ("median", "grad_vmap"),  # a tie that few nudges leave standing
+        ("linalg.slogdet", "grad"),  # singular, so without a derivative
+    ],
+)
+def test_no_false_alarm_in_a_thorough_run(evaluator_for, op, check):
+    assert evaluator_for(op, thorough=True).result(check).status == "pass"
 
 
 @on_2_13

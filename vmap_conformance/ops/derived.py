@@ -77,6 +77,13 @@ def other_dims(sample: Sample) -> Iterator[Sample]:
             yield _with_argument(sample, "dim", key, dims)
 
 
+def no_dims(sample: Sample) -> Iterator[Sample]:
+    """An empty list means every dim to some ops and none to others, and a rule must agree."""
+    for key, value in _dim_arguments(sample):
+        if not isinstance(value, int):
+            yield _with_argument(sample, "dim", key, type(value)())
+
+
 def zero_dim_operands(sample: Sample) -> Iterator[Sample]:
     return _reshaped(sample, "rank", "0-d", lambda t: t.flatten()[0])
 
@@ -240,6 +247,7 @@ OF_FORM: tuple[Derivation, ...] = (
     other_ranks,
     equal_sizes,
     python_scalars,
+    no_dims,
 )
 INVALID: tuple[Derivation, ...] = (
     dims_out_of_range,

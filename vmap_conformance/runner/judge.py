@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
+from torch.linalg import LinAlgError
 
 from vmap_conformance.checks.case import Promise, Trial
 from vmap_conformance.checks.forms import distribution_gap
@@ -108,6 +109,8 @@ def _judge_error(trial: Trial, error: Exception, references: References) -> Outc
         return _outcome(Status.UNSUPPORTED, code, one_line(error))
     if references.plain.error:
         return NO_VERDICT
+    if trial.order and isinstance(error, LinAlgError) and not trial.case.sample.has_finite_outputs:
+        return NO_VERDICT  # as slogdet of a singular matrix, which has no derivative
     traits = trial.case.sample.op.traits
     if Trait.NEEDS_STRIDES in traits and trial.case.layouts and references.strided.error:
         return NO_VERDICT

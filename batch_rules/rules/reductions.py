@@ -1,0 +1,20 @@
+"""Ops to which an empty list of dims means none, though torch's rules take it for all."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from batch_rules.registry import wraps
+
+
+@wraps("aten::all.dims", "aten::any.dims")
+def truth_over(
+    stock: Callable[..., Tensor], x: Tensor, dim: list[int] | None, keepdim: bool
+) -> Tensor:
+    return stock(x.unsqueeze(0), [0], False) if dim == [] else stock(x, dim, keepdim)
+
+
+@wraps("aten::_fft_c2c")
+def fft(stock: Callable[..., Tensor], x: Tensor, dim: list[int], *options: Any) -> Tensor:
+    return stock(x, dim, *options) if dim else x.clone()
