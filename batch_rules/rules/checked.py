@@ -18,7 +18,7 @@ _LAYERS = (
     "cross_entropy_loss max_pool1d native_group_norm native_layer_norm "
     "nll_loss_forward nll_loss2d_forward prelu"
 )
-_LINALG = "cdist linalg_householder_product linalg_lstsq pinverse tril triu"
+_LINALG = "cdist linalg_householder_product pinverse tril triu"
 _SHAPES = "constant_pad_nd expand expand_copy"
 _RANGES = " ".join(
     f"{name}.{ends}"

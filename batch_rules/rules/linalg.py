@@ -57,6 +57,15 @@ def solve(A: Tensor, B: Tensor, left: bool, check_errors: bool) -> tuple[Tensor,
     )
 
 
+@wraps("aten::linalg_lstsq")
+def lstsq(stock: Callable[..., Any], x: Tensor, b: Tensor, *options: Any) -> Any:
+    """torch's rule takes a batch of vectors for one matrix that all systems share."""
+    if b.shape != x.shape[:-1]:
+        return stock(x, b, *options)
+    solution, *rest = stock(x, b[..., None], *options)
+    return solution.squeeze(-1), *rest
+
+
 @wraps("aten::linalg_pinv.atol_rtol_tensor")
 def pinv(stock: Callable[..., Tensor], x: Tensor, *options: Any) -> Tensor:
     """For an empty matrix, torch's rule takes a result without lanes for a batch."""

@@ -8,6 +8,7 @@ from torch.func import jvp, vmap
 
 import batch_rules
 from vmap_conformance import assert_conforms
+from vmap_conformance.checks.forms import loop
 
 aten = torch.ops.aten
 
@@ -96,3 +97,17 @@ def test_grid_sample_has_forward_mode_and_keeps_its_values():
         return F.grid_sample(image, grid, "bicubic", "reflection", align_corners=False)
 
     torch.testing.assert_close(jvp(sample, (grid,), (grid,))[0], sample(grid))
+
+
+@pytest.mark.parametrize("in_dims", [(0, 0), (0, None), (None, 0)])
+@pytest.mark.parametrize("shape", [(3, 3, 3), (2, 5, 3), (4, 2)])
+def test_lstsq_of_vectors(shape, in_dims):
+    def lstsq(a, b):
+        return torch.linalg.lstsq(a, b, driver="gels")[:2]
+
+    torch.manual_seed(0)
+    batches = torch.rand(3, *shape).double(), torch.rand(3, *shape[:-1]).double()
+    args = [x[0] if dim is None else x for x, dim in zip(batches, in_dims)]
+    with batch_rules.enabled():
+        got = torch.vmap(lstsq, in_dims)(*args)
+    torch.testing.assert_close(got, loop(lstsq, in_dims)(*args))
