@@ -103,9 +103,10 @@ def test_no_false_alarm_in_a_thorough_run(evaluator_for, op, check):
 
 
 @on_2_13
+@pytest.mark.parametrize("check", ["jvp", "jacfwd"])
 @pytest.mark.parametrize("op", ["cholesky_inverse", "logcumsumexp"])  # the latter amid much noise
-def test_a_wrong_formula_shows_in_float32_too(evaluator_for, op):
-    assert evaluator_for(op, "float32").result("jvp").status == "wrong"
+def test_a_wrong_formula_shows_in_float32_too(evaluator_for, op, check):
+    assert evaluator_for(op, "float32").result(check).status == "wrong"
 
 
 @on_2_13

@@ -16,7 +16,7 @@ from vmap_conformance.records.result import Status
 from vmap_conformance.reports.source import Source, function_source
 from vmap_conformance.reports.terminal import printable
 from vmap_conformance.runner.judge import Outcome, tolerance_of
-from vmap_conformance.runner.references import STEP_SIZES, References, in_double
+from vmap_conformance.runner.references import STEP_SIZES, References, are_in_double
 
 _HELPERS = {
     name: value
@@ -75,7 +75,7 @@ def _test(trial: Trial, outcome: Outcome, source: Source) -> list[str]:
         return [want, got, f"assert max({gaps}) <= {MAX_GAP}, 'not the distribution of the loop'"]
     tolerance, options = tolerance_of(trial), "equal_nan=True"
     if outcome.by_numbers:
-        wide = all(tensor is in_double(tensor) for tensor in trial.inputs)
+        wide = are_in_double(trial.inputs)
         arguments = (
             "inputs" if wide else "[x.double() if x.is_floating_point() else x for x in inputs]"
         )

@@ -26,7 +26,13 @@ from vmap_conformance.internals.pytree import tree_leaves
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.sample import identical
 from vmap_conformance.records.result import Status
-from vmap_conformance.runner.references import Attempt, References, attempt, in_double
+from vmap_conformance.runner.references import (
+    Attempt,
+    References,
+    are_in_double,
+    attempt,
+    in_double,
+)
 from vmap_conformance.runner.refusals import is_out_of_memory, is_precaution, refusal_code
 
 _SCATTER_MARGIN = 32  # a few nudges underestimate how far rounding can move a result
@@ -177,11 +183,9 @@ def _is_wrong_in_double(trial: Trial) -> bool | None:
     In a narrow dtype, two formulas overflow and lose digits differently, and differently on each
     processor. That can feign a fault, or hide one.
     """
-    inputs = [in_double(tensor) for tensor in trial.inputs]
-    is_narrow = any(wide.dtype != tensor.dtype for wide, tensor in zip(inputs, trial.inputs))
-    if trial.promise is not Promise.DERIVATIVE or not is_narrow:
+    if trial.promise is not Promise.DERIVATIVE or are_in_double(trial.inputs):
         return None
-    wide = replace(trial, inputs=inputs)
+    wide = replace(trial, inputs=[in_double(tensor) for tensor in trial.inputs])
     got = attempt(wide, wide.real_forms())
     if got.error:
         return None

@@ -42,6 +42,10 @@ def in_double(tensor: Tensor) -> Tensor:
     )
 
 
+def are_in_double(tensors: Sequence[Tensor]) -> bool:
+    return all(tensor is in_double(tensor) for tensor in tensors)
+
+
 class References:
     def __init__(self, trial: Trial, rounded_in: torch.dtype | None = None) -> None:
         self._trial = trial
@@ -86,6 +90,8 @@ class References:
 
         A saturated softmax loses the same digits at every nearby point, so nudges do not show it.
         """
+        if are_in_double(self._trial.inputs):
+            return 0.0
         wide = attempt(self._trial, self._trial.reference_forms(), self._in_double)
         wanted = entries(self.plain.value)
         if wide.error or entries(wide.value).shape != wanted.shape:
