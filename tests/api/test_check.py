@@ -192,3 +192,18 @@ def test_digits_that_the_loop_itself_loses_are_no_fault():
 
     report = check(Square.apply, (torch.linspace(1.1, 1.9, 7),), checks=["grad_vmap"])
     assert report["grad_vmap"].status == "pass"
+
+
+@pytest.mark.parametrize(("index", "status"), [([2, 0], "pass"), ([2, 2], "wrong")])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda i, src: src.new_zeros(3).index_put((i,), src),
+        lambda i, src: src.new_zeros(3).put(i, src),
+        lambda i, src: src.new_zeros(3).scatter(0, i.flatten(), src.flatten()),
+        lambda i, src: src.new_zeros(3).index_copy(0, i.flatten(), src.flatten()),
+    ],
+    ids=["index_put", "put", "scatter", "index_copy"],
+)
+def test_repeated_indices_count_only_in_the_example_itself(write, index, status):
+    assert check(write, (torch.tensor(index), X[0, :2]), checks="grad")["grad"].status == status

@@ -96,6 +96,10 @@ def test_no_false_alarm_in_other_dtypes(evaluator_for, op, check, dtype):
     [
         ("median", "grad_vmap"),  # a tie that few nudges leave standing
         ("linalg.slogdet", "grad"),  # singular, so without a derivative
+        ("index_put", "grad"),  # derived samples repeat indices
+        ("put", "grad"),
+        ("scatter", "grad"),
+        (f"{F}hinge_embedding_loss", "jvp"),  # jumps at a label, but not where the input is 0
     ],
 )
 def test_no_false_alarm_in_a_thorough_run(evaluator_for, op, check):

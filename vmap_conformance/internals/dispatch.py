@@ -15,18 +15,19 @@ _KEYS = (_BATCHED, "FuncTorchVmapMode", "FuncTorchDynamicLayerFrontMode")
 
 
 class KernelRecorder(TorchDispatchMode):
-    """Collects the ops that a call comes down to, once composite ones are taken apart."""
+    """Collects the kernel calls that a call comes down to, once composite ops are taken apart."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.ops: set[object] = set()
+        # Trailing arguments that have their default value are left out.
+        self.calls: list[tuple[Any, tuple[Any, ...]]] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # hiding from dynamo would import it, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.ops.add(func)
+        self.calls.append((func, args))
         return func(*args, **(kwargs or {}))
 
 

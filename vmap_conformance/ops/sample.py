@@ -84,11 +84,14 @@ class Sample:
     @cached_property
     def kernels(self) -> set[object]:
         """Samples that differ in these take different paths through a composite op."""
-        copies = [copy_with_storage(tensor) for tensor in self.tensors]
+        return {kernel for kernel, _ in self.kernel_calls(self.tensors)}
+
+    def kernel_calls(self, tensors: Tensors) -> list[tuple[Any, tuple[Any, ...]]]:
+        copies = [copy_with_storage(tensor) for tensor in tensors]
         recorder = KernelRecorder()
         with suppress(Exception), recorder:
             self.call_plainly(*copies)
-        return recorder.ops
+        return recorder.calls
 
     def try_eagerly(self, tensors: Tensors) -> Eager:
         copies = [copy_with_storage(tensor) for tensor in tensors]

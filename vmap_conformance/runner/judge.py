@@ -23,6 +23,7 @@ from vmap_conformance.compare import (
 )
 from vmap_conformance.errors import one_line
 from vmap_conformance.internals.pytree import tree_leaves
+from vmap_conformance.ops.collisions import writes_collide
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.sample import identical
 from vmap_conformance.records.result import Status
@@ -78,11 +79,16 @@ def judge(trial: Trial, references: References, take_fallbacks: Callable[[], set
     if got.error:
         return _judge_error(trial, got.error, references)
     outcome = _judge_value(trial, got.value, references)
-    if outcome.codes & _OF_VALUES and _is_wrong_in_double(trial) is False:
+    if outcome.codes & _OF_VALUES and (_is_undefined(trial) or _is_wrong_in_double(trial) is False):
         return NO_VERDICT
     if outcome.status is Status.PASS and fallbacks:
         return replace(outcome, status=Status.FALLBACK, codes=frozenset(fallbacks))
     return outcome
+
+
+def _is_undefined(trial: Trial) -> bool:
+    """Whether deriving the sample made its indices repeat. An op's own samples have no excuse."""
+    return bool(trial.case.sample.derivation) and writes_collide(trial.case.sample)
 
 
 def _judge_refusal(trial: Trial, got: Attempt, want: Attempt) -> Outcome:

@@ -132,18 +132,34 @@ class References:
 
     def _rounding_of_outputs(self) -> float:
         """How exactly the op's outputs are known; infinite if they jump at this very point."""
-        sample = self._trial.case.sample
-        here = [in_double(tensor) for tensor in sample.tensors]
+        here = [in_double(tensor) for tensor in self._trial.case.sample.tensors]
+        result = self._outputs_at(here)
+        if result.error or self._jumps_at(here) is not False or self._hides_a_jump(here):
+            return torch.inf
+        scale = max(1.0, largest(entries(result.value)))
+        return scale * torch.finfo(coarsest(y.dtype for y in result.value)).eps
+
+    def _outputs_at(self, point: Sequence[Tensor]) -> Attempt:
         layers = [step.reference for step in around_op(self._trial.case) if step.reference]
-        points = [here, *self._nearby(here, partial(self._if_varied, size=1e-10))]
-        results = [attempt(self._trial, layers, point) for point in points]
+        return attempt(self._trial, layers, point)
+
+    def _jumps_at(self, point: Sequence[Tensor]) -> bool | None:
+        """None if the op raises at this point or right beside it."""
+        points = [point, *self._nearby(point, partial(self._if_varied, size=1e-10))]
+        results = [*map(self._outputs_at, points)]
         if any(result.error for result in results):
-            return torch.inf
+            return None
         middle, *beside = (entries(result.value) for result in results)
-        scale = max(1.0, largest(middle))
-        if any(x.shape != middle.shape or largest(x - middle) > 1e-5 * scale for x in beside):
-            return torch.inf
-        return scale * torch.finfo(coarsest(y.dtype for y in results[0].value)).eps
+        limit = 1e-5 * max(1.0, largest(middle))
+        return any(x.shape != middle.shape or largest(x - middle) > limit for x in beside)
+
+    def _hides_a_jump(self, here: list[Tensor]) -> bool:
+        """Whether the op jumps in one argument once the others move, as `x * (label == 1)` at 0."""
+        wrt = self._trial.case.wrt
+        away = self._nearby(here, partial(self._if_varied, size=1e-2)) if len(wrt) > 1 else ()
+        return any(
+            self._jumps_at(forms.replaced(moved, [i], [here[i]])) for moved in away for i in wrt
+        )
 
     @cached_property
     def _in_double(self) -> list[Tensor]:
