@@ -25,7 +25,8 @@ def precision_of(case: Case) -> torch.dtype:
 def build(case: Case, setting: Setting, promise: Promise = Promise.EQUALS) -> Trial:
     levels = [steps.vmap(setting.api, level, steps.randomness_for(case)) for level in case.layouts]
     inputs = batch_sample(case.sample, case.layouts)
-    return Trial(case, levels + steps.around_op(case), inputs, precision_of(case), promise)
+    layers = levels + steps.around_op(case)
+    return Trial(case, layers, inputs, precision_of(case), promise, loop_key=case.as_a_loop_sees_it)
 
 
 def vmap_cases(pool: Pool) -> Iterator[Case]:
@@ -98,7 +99,7 @@ def inplace_cases(pool: Pool) -> Iterator[Case]:
 
 
 def build_inplace(case: Case, setting: Setting) -> Trial:
-    trial = build(case, setting)
+    trial = replace(build(case, setting), loop_key=None)  # this loop leaves lanes where they lie
     level, *inner = trial.steps
     assert level.reference
     if set(case.sample.eager.mutated) <= set(case.layouts[0].batched):
@@ -122,6 +123,13 @@ def error_cases(pool: Pool) -> Iterator[Case]:
                 yield Case(sample, (chosen,))
 
 
+def build_error(case: Case, setting: Setting) -> Trial:
+    """Whatever the layout, the loop over dense tensors begins with the call that raises."""
+    trial = build(case, setting, Promise.REJECTS)
+    is_dense = all(tensor.is_contiguous() for tensor in case.sample.tensors)
+    return replace(trial, loop_key="any layout") if is_dense else trial
+
+
 def dtype_cases(pool: Pool) -> Iterator[Case]:
     mixed = pool.derive(pool.own, [derived.mixed_dtypes], lambda s: not s.eager.grows, per_kind=3)
     for sample in mixed:
@@ -138,5 +146,5 @@ VMAP = Check(vmap_cases, build)
 NESTED = Check(nested_cases, build)
 EMPTY = Check(empty_cases, build_empty)
 INPLACE = Check(inplace_cases, build_inplace, "no-inplace-variant")
-ERRORS = Check(error_cases, partial(build, promise=Promise.REJECTS), "no-invalid-input")
+ERRORS = Check(error_cases, build_error, "no-invalid-input")
 DTYPES = Check(dtype_cases, partial(build, promise=Promise.MIRRORS))

@@ -44,6 +44,12 @@ class Case:
         batched = [i for layout in self.layouts for i in layout.batched]
         return bool(batched) and not any(self.sample.varies[i] for i in batched)
 
+    @property
+    def as_a_loop_sees_it(self) -> Hashable:
+        """A loop copies each lane out of the batch, so where the lanes lay is nothing to it."""
+        levels = tuple((level.batched, level.size, level.out_dim) for level in self.layouts)
+        return levels, self.wrt, self.shared_vectors, self.autocast
+
 
 class Step(NamedTuple):
     """One layer of a composition, in each of its forms. None leaves the layer out."""
@@ -77,6 +83,7 @@ class Trial:
     order: int = 0  # of the derivative
     uses_forward_mode: bool = False
     shared_as: Hashable = None  # trials with one key have the same references
+    loop_key: Hashable = None  # a sample's trials with one key have the same plain reference
 
     def real_forms(self) -> list[Form]:
         return [step.real for step in self.steps if step.real]

@@ -46,9 +46,8 @@ def _vmap_over(case: Case, setting: Setting, layers: Sequence[Step], like: Seque
     inputs += [vectors.draw((*lanes, *tensor.shape), tensor.dtype) for tensor in like]
     dims = [None if case.shared_vectors else 0] * len(like)
     level = steps.vmap(setting.api, layout, steps.randomness_for(case), dims)
-    return Trial(
-        case, [level, *layers, *steps.around_op(case)], inputs, precision_of(case), order=1
-    )
+    layers = [level, *layers, *steps.around_op(case)]
+    return Trial(case, layers, inputs, precision_of(case), order=1, loop_key=case.as_a_loop_sees_it)
 
 
 def build_vmap_grad(case: Case, setting: Setting) -> Trial:

@@ -23,6 +23,7 @@ from vmap_conformance.internals.opinfo_db import without_reseeding
 from vmap_conformance.ops.op import NotApplicable
 from vmap_conformance.ops.pool import Pool
 from vmap_conformance.records.result import Result
+from vmap_conformance.runner.evaluate import cases_of
 from vmap_conformance.runner.references import attempt
 from vmap_conformance.runner.sandbox import Sandbox
 from vmap_conformance.runner.session import Session
@@ -149,7 +150,7 @@ def _reach(session: Session, op: str, check: str) -> Reach:
         if check == _CHECKS[0]:
             _note_functions(pool, _watcher)
         seen = set()
-        for case in CHECKS[check].cases(pool):
+        for case in cases_of(check, pool):
             kind = case.sample, case.layouts[0].batched, case.wrt
             if kind not in seen:  # the same again in another layout reaches nothing new
                 seen.add(kind)

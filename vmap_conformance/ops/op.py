@@ -1,6 +1,6 @@
 """Something to test, whatever it was made from."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -39,6 +39,8 @@ class Op:
     rtol: float | None = None
     atol: float | None = None
     unbatched: frozenset[int | str] = frozenset()  # arguments that are never batched
+    # By their labels, the samples to run under every layout, each with its checks.
+    pinned: Mapping[str, Collection[str]] = field(default_factory=dict)
     max_elements: int | None = 100_000  # larger samples are left out
 
 

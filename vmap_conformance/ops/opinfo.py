@@ -11,6 +11,7 @@ from vmap_conformance.internals import opinfo_db
 from vmap_conformance.internals.schemas import argument_names
 from vmap_conformance.ops.derived import DIM_NAME
 from vmap_conformance.ops.op import Example, Function, NotApplicable, Op
+from vmap_conformance.ops.pinned import all_pins
 from vmap_conformance.ops.quirks import traits_of
 from vmap_conformance.records.target import DEFAULT_DTYPE, DTYPES
 
@@ -47,6 +48,7 @@ def from_opinfo(info: Any, device: str, dtype_name: str) -> Op:
         gradcheck_wrapper=info.gradcheck_wrapper,
         dim_arguments=dim_positions(info.op, filter(None, aten_names)),
         backward_noise=0.0 if device == "cpu" else info.gradcheck_nondet_tol,
+        pinned=all_pins().get(info.full_name, {}),
     )
 
 

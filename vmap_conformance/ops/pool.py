@@ -24,19 +24,28 @@ class Pool:
     seed: int = 0
     thorough: bool = False
     memo: dict[Hashable, Any] = field(default_factory=dict)  # work that several checks share
+    source: str = ""  # if set, the label of the one sample that all others are made from
+    draws: dict[bool, tuple[list[Sample], int]] = field(default_factory=dict)
 
-    @cached_property
-    def _drawn(self) -> tuple[list[Sample], int]:
-        return draw_samples(self.op, partial(self.op.draw, False), "sample", self.seed)
+    def around(self, label: str) -> "Pool":
+        """A thorough pool of the same draws, narrowed to the sample with this label and its kin."""
+        return replace(self, thorough=True, source=label.partition(",")[0])
+
+    def _drawn(self, requires_grad: bool) -> tuple[list[Sample], int]:
+        if requires_grad not in self.draws:
+            draw = partial(self.op.draw, requires_grad)
+            self.draws[requires_grad] = draw_samples(self.op, draw, "sample", self.seed)
+        samples, left_out = self.draws[requires_grad]
+        return [sample for sample in samples if self.source in ("", sample.label)], left_out
 
     @property
     def left_out(self) -> int:
-        return self._drawn[1]
+        return self._drawn(requires_grad=False)[1]
 
     @cached_property
     def runnable(self) -> list[Sample]:
         """The op's own samples, less any that it rejects eagerly."""
-        samples, left_out = self._drawn
+        samples, left_out = self._drawn(requires_grad=False)
         if not samples:
             raise NotApplicable("too-large" if left_out else "no-samples")
         accepted = [sample for sample in samples if not sample.eager.error]
@@ -67,10 +76,11 @@ class Pool:
     @cached_property
     def differentiable(self) -> tuple[list[Sample], list[Sample]]:
         """Samples for derivatives: the op's own, the most varied first, and derived ones."""
-        self.own  # noqa: B018  (raises if nothing applies)
+        if not self.source:
+            self.own  # noqa: B018  (raises if nothing applies)
         if Trait.UNDEFINED_DERIVATIVE in self.op.traits:
             raise NotApplicable("undefined-on-samples")
-        drawn, _ = draw_samples(self.op, partial(self.op.draw, True), "sample", self.seed)
+        drawn, _ = self._drawn(requires_grad=True)
         drawn = [replace(s, wrapper=self.op.gradcheck_wrapper) for s in drawn if s.tensors]
         sources = [
             self._distinct(sample) for sample in self.some(drawn, 40) if not sample.eager.error

@@ -1,4 +1,4 @@
-"""Everything the harness knows about particular ops. No other module branches on an op's name."""
+"""How particular ops must be treated. No other module branches on an op's name."""
 
 from enum import Flag, auto
 from fnmatch import fnmatchcase

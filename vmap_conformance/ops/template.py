@@ -69,11 +69,14 @@ class Template:
 
         args, kwargs = [], {}
         for key, value in self.arguments.items():
-            filled = _map_leaves(put, value) if key in self.slots else value
+            if type(value) is Slot:  # most are, and this runs for every lane of every case
+                value = tensors[value.position]
+            elif key in self.slots:
+                value = _map_leaves(put, value)
             if isinstance(key, int):
-                args.append(filled)
+                args.append(value)
             else:
-                kwargs[key] = filled
+                kwargs[key] = value
         return args, kwargs
 
     def with_argument(self, key: ArgumentKey, value: Any) -> "Template":

@@ -25,7 +25,7 @@ _TRAITS = Trait.USERS_OWN | Trait.NEEDS_STRIDES
 
 def from_own_opinfo(info: Any, device: str, dtype_name: str) -> Op:
     op = from_opinfo(info, device, dtype_name)
-    return replace(op, traits=op.traits | _TRAITS)
+    return replace(op, traits=op.traits | _TRAITS, pinned={})
 
 
 def from_entry(name: str, fn: Function, sampler: Function, device: str, dtype_name: str) -> Op:

@@ -21,7 +21,7 @@ from vmap_conformance.reports import repro
 from vmap_conformance.reports.source import Source, function_source
 from vmap_conformance.reports.terminal import plural, printable
 from vmap_conformance.runner import without_vmap
-from vmap_conformance.runner.evaluate import Evaluator
+from vmap_conformance.runner.evaluate import Evaluator, cases_of
 from vmap_conformance.runner.judge import Outcome
 from vmap_conformance.runner.sandbox import Sandbox
 from vmap_conformance.runner.session import Session
@@ -114,7 +114,7 @@ def _script_for_death(death: Result, session: Session, op: str, check: str) -> s
     evaluator = session.evaluator(op)
     with watching_fallbacks(), without_reseeding():
         for pool in evaluator.pools:
-            for case in CHECKS[check].cases(pool):
+            for case in cases_of(check, pool):
                 if str(case) == death.case:
                     trial = CHECKS[check].trial(case, Setting(evaluator.api, pool.seed))
                     outcome = Outcome(death.status, detail=death.detail)

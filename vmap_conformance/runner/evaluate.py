@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -15,13 +16,28 @@ from vmap_conformance.internals.opinfo_db import without_reseeding
 from vmap_conformance.ops import breadcrumb
 from vmap_conformance.ops.op import NotApplicable, Op, dtype_name
 from vmap_conformance.ops.pool import Pool
+from vmap_conformance.ops.sample import Sample
 from vmap_conformance.ops.seeding import seed_globally
 from vmap_conformance.records.result import Result, Status
 from vmap_conformance.runner.judge import Outcome, judge
 from vmap_conformance.runner.limitations import attribute
-from vmap_conformance.runner.references import References
+from vmap_conformance.runner.references import Loops, References
 
 THOROUGH_SEEDS = 2
+
+
+def cases_of(check: str, pool: Pool) -> Iterator[Case]:
+    """The check's own choice, then every case of each sample that is pinned to it."""
+    yield from CHECKS[check].cases(pool)
+    for label, checks in pool.op.pinned.items():
+        if check in checks and not pool.thorough:
+            yield from pinned_cases(check, pool, label)
+
+
+def pinned_cases(check: str, pool: Pool, label: str) -> Iterator[Case]:
+    with suppress(NotApplicable):  # another release or dtype may lack the sample
+        cases = CHECKS[check].cases(pool.around(label))
+        yield from (case for case in cases if case.sample.label == label)
 
 
 class Evaluator:
@@ -33,10 +49,12 @@ class Evaluator:
         seeds = range(seed, seed + (THOROUGH_SEEDS if thorough else 1))
         self.pools = [Pool(op, each, thorough) for each in seeds]
 
-    def result(self, check: str) -> Result:
-        return self.examine(check)[0]
+    def result(self, check: str, until_fault: bool = False) -> Result:
+        return self.examine(check, until_fault)[0]
 
-    def examine(self, check: str) -> tuple[Result, list[tuple[Case, Outcome]]]:
+    def examine(
+        self, check: str, until_fault: bool = False
+    ) -> tuple[Result, list[tuple[Case, Outcome]]]:
         """The result, and the cases that earned its status."""
         start = time.process_time()
         tally = _Tally()
@@ -44,7 +62,9 @@ class Evaluator:
         try:
             for pool in self.pools:
                 with self.trying(check, pool) as try_case:
-                    for case in CHECKS[check].cases(pool):
+                    for case in cases_of(check, pool):
+                        if until_fault and tally.status.is_fault:
+                            break
                         tally.add(case, try_case(case)[1])
                         no_cases = "nothing-comparable"
         except NotApplicable as reason:
@@ -74,9 +94,13 @@ class Evaluator:
         pool = pool or self.pools[0]
         setting = Setting(api or self.api, pool.seed)
 
+        @lru_cache(maxsize=1)  # a sample's cases come in a row
+        def loops_of(sample: Sample) -> Loops:
+            return {}
+
         def try_case(case: Case) -> tuple[Trial, Outcome]:
             trial = CHECKS[check].trial(case, setting)
-            references = References(trial)
+            references = References(trial, loops=loops_of(case.sample))
             if trial.shared_as:
                 references = pool.memo.setdefault(trial.shared_as, references)
             if case.sample.derivation:

@@ -1,6 +1,6 @@
 """Everything that a trial's result can be held against, each computed only when asked for."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -25,6 +25,9 @@ class Attempt(NamedTuple):
     error: Exception | None = None
 
 
+Loops = dict[Hashable, Attempt]  # the plain references of one sample, by `Trial.loop_key`
+
+
 def attempt(
     trial: Trial, layers: Sequence[Form], inputs: Sequence[Tensor] | None = None
 ) -> Attempt:
@@ -47,14 +50,20 @@ def are_in_double(tensors: Sequence[Tensor]) -> bool:
 
 
 class References:
-    def __init__(self, trial: Trial, rounded_in: torch.dtype | None = None) -> None:
+    def __init__(
+        self, trial: Trial, rounded_in: torch.dtype | None = None, loops: Loops | None = None
+    ) -> None:
         self._trial = trial
+        self._loops = {} if loops is None or trial.loop_key is None else loops
         self.rounding = torch.finfo(rounded_in or trial.precision).eps
 
     @cached_property
     def plain(self) -> Attempt:
         """The loop over contiguous lanes, and plain autograd."""
-        return attempt(self._trial, self._trial.reference_forms())
+        key = self._trial.loop_key
+        if key not in self._loops:
+            self._loops[key] = attempt(self._trial, self._trial.reference_forms())
+        return self._loops[key]
 
     @cached_property
     def strided(self) -> Attempt:

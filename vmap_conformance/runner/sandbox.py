@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
@@ -30,6 +30,7 @@ _OPS_PER_FORK = 25  # so that whatever an op leaks is soon given back
 _START_TIMEOUT = 600
 
 T = TypeVar("T")
+Task = Callable[[Session, str, str], T]  # given an op and a check
 
 
 class _Death(NamedTuple):
@@ -62,16 +63,21 @@ class Sandbox:
         self.close()
 
     def result(self, op: str, check: str) -> Result:
-        return self.run(Session.result, op, check)
+        return self.run(Session.result, op, check, partial(Session.result, until_fault=True))
 
-    def run(self, task: Callable[[Session, str, str], T], op: str, check: str) -> T | Result:
-        """What the task returns, or the result that its crash or hang amounts to."""
+    def run(
+        self, task: Task[T], op: str, check: str, until_fault: Task[T] | None = None
+    ) -> T | Result:
+        """What the task returns, or the result that its crash or hang amounts to.
+
+        `until_fault` does the task up to its first fault, for a child whose faults do not count.
+        """
         if op != self._op:
             self._turn_to(op)
         first_death = ""
         while True:
             may_inherit_damage = self._forks and self._earlier_ops > 0
-            reply = self._ask(task, op, check)
+            reply = self._ask((may_inherit_damage and until_fault) or task, op, check)
             if may_inherit_damage and _is_fault(reply):
                 self.close()
                 continue
@@ -98,7 +104,7 @@ class Sandbox:
             _warm_up_once()
         self._op, self._avoided = op, set()
 
-    def _ask(self, task: Callable[[Session, str, str], T], op: str, check: str) -> T | _Death:
+    def _ask(self, task: Task[T], op: str, check: str) -> T | _Death:
         if self._child is None:
             self._start()
         self._crumb.value = b"preparing the samples"

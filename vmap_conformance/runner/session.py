@@ -46,9 +46,9 @@ class Session:
             self._evaluator = Evaluator(op, options.seed, options.api, options.thorough)
         return self._evaluator
 
-    def result(self, op: str, check: str) -> Result:
+    def result(self, op: str, check: str, until_fault: bool = False) -> Result:
         try:
-            return self.evaluator(op).result(check)
+            return self.evaluator(op).result(check, until_fault)
         except NotApplicable as reason:
             return self.bare_result(op, check, Status.UNTESTED, str(reason))
 
