@@ -43,6 +43,22 @@ def test_pytest_accepts_then_compares(shell):
     )
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_pytest_resumes_and_still_reports_every_test(shell, workers):
+    (shell.folder / "test_mine.py").write_text(SUITE)
+    log, arguments = shell.folder / "log", ("-m", "pytest", QUICK, "--vmap-log=log", "-n", workers)
+    shell.python(*arguments)
+    kept = "".join(log.read_text().splitlines(keepends=True)[:4])
+    log.write_text(kept + '{"op": "cut sho')
+
+    resumed = shell.python(*arguments, "--vmap-resume", EXPECTTEST_ACCEPT="1")
+    assert "2 passed, 3 skipped, 1 xfailed" in resumed.stdout
+    assert log.read_text().startswith(kept)
+    assert len(log.read_text().splitlines()) == 7
+    assert shell.python(*arguments, "--vmap-resume").returncode == 0  # with nothing left to run
+    assert shell.python(*arguments, "--vmap-resume", "--vmap-seed=1").returncode == 2
+
+
 def test_update_run_and_prune(shell):
     assert shell.cli("update", *SMALL, "-n", 0).returncode == 0
     assert "[histogram]\n" in expect_file(shell).read_text()

@@ -2,11 +2,13 @@
 
 import shlex
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from vmap_conformance.errors import HarnessError, UsageError
+from vmap_conformance.records import run_log
 from vmap_conformance.records.changes import Change
 from vmap_conformance.records.options import Options
 from vmap_conformance.records.result import Key, Result, Status
@@ -24,8 +26,9 @@ class Controller:
         self._ledgers: dict[str, Ledger] = {}
         self._changes: dict[str, list[Change]] = {}
         self.is_interrupted = False
-        if options.resume:
-            self.ledger()
+        # Read apart from any ledger, since only a suite's first test tells whose log this is.
+        earlier = run_log.reopen(Path(options.log)) if options.log and options.resume else None
+        self.done = set(earlier.results if earlier else ())
 
     def ledger(self, suite: str = "", folder: str | None = None) -> Ledger:
         """That of a library's suite, or by default that of the sweep which the options describe."""
@@ -42,10 +45,6 @@ class Controller:
             self._ledgers[suite] = Ledger(self.options, store, self.accept)
         return self._ledgers[suite]
 
-    @property
-    def done(self) -> set[Key]:
-        return set(self.ledger().results) if self.options.resume else set()
-
     def add_failure(self, message: str) -> None:
         status, _, cause = message.removeprefix("vmap-conformance ").partition(": ")
         error = UsageError(cause) if status == str(UsageError.exit_status) else HarnessError(cause)
@@ -59,9 +58,12 @@ class Controller:
             self.add_failure(message["failure"])
             report.outcome, report.longrepr = "failed", message["failure"].partition(": ")[2]
             return
-        result = Result.from_json(message["result"])
         ledger = self.ledger(message["suite"], message["expected"])
-        ledger.record(result, message["total_ops"])
+        if "done" in message:
+            result = ledger.results[Key(*message["done"])]
+        else:
+            result = Result.from_json(message["result"])
+            ledger.record(result, message["total_ops"])
         expected = ledger.expected(result.key)
         if not (self.accept or result.verdict.same_as(expected)):
             command = self._accept_command(result.key, message["suite"] and report.nodeid)
@@ -101,8 +103,7 @@ class Controller:
             return pytest_status
         if not self.accept and any(self._changes.values()):
             return 1
-        # A shard may be empty, and a resumed run may have nothing left to do.
-        return 0 if self.options.shard or self.options.resume else pytest_status
+        return 0 if self.options.shard else pytest_status  # a shard may be empty
 
     def summary(self) -> Iterator[str]:
         for suite, ledger in self._ledgers.items():

@@ -37,7 +37,7 @@ class SuiteCollector(pytest.Collector):
             raise self.CollectError(message) from None
 
     def _tests(self) -> Iterator["ConformanceTest"]:
-        options, done = options_of(self.config), self._already_done()
+        options, self.done = options_of(self.config), self._already_done()
         own_ops = self.suite.ops
         session = Session(options, None if own_ops is None else lambda: own_ops)
         reload = None if own_ops is None else partial(_ops_in_file, self.path, self.name)
@@ -51,8 +51,7 @@ class SuiteCollector(pytest.Collector):
         self.config.add_cleanup(_thaw)
         checks = options.selected_checks()
         for key in (Key(op, check) for op in costs.in_running_order(ops) for check in checks):
-            if key not in done:
-                yield ConformanceTest.from_parent(self, name=f"{key.op}-{key.check}", key=key)
+            yield ConformanceTest.from_parent(self, name=f"{key.op}-{key.check}", key=key)
 
     def _already_done(self) -> set[Key]:
         if not hasattr(self.config, "workerinput"):
@@ -96,6 +95,9 @@ class ConformanceTest(pytest.Item):
         """Always passes here: the controller holds the expect file, and sets the outcome."""
         assert self.parent.sandbox
         message = self.stash[MESSAGE] = dict(self.parent.description)
+        if self.key in self.parent.done:  # the log of a resumed run has its result
+            message["done"] = tuple(self.key)
+            return
         try:
             message["result"] = self.parent.sandbox.result(*self.key).to_json()
         except (UsageError, HarnessError) as error:
