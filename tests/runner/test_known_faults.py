@@ -99,6 +99,7 @@ def test_no_false_alarm_in_other_dtypes(evaluator_for, op, check, dtype):
         ("index_put", "grad"),  # derived samples repeat indices
         ("put", "grad"),
         ("scatter", "grad"),
+        ("linalg.cholesky_ex", "grad"),  # a derived matrix is not definite
         (f"{F}hinge_embedding_loss", "jvp"),  # jumps at a label, but not where the input is 0
     ],
 )

@@ -23,9 +23,9 @@ from vmap_conformance.compare import (
 )
 from vmap_conformance.errors import one_line
 from vmap_conformance.internals.pytree import tree_leaves
-from vmap_conformance.ops.collisions import writes_collide
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.sample import identical
+from vmap_conformance.ops.undefined import cholesky_fails, writes_collide
 from vmap_conformance.records.result import Status
 from vmap_conformance.runner.references import (
     Attempt,
@@ -87,8 +87,11 @@ def judge(trial: Trial, references: References, take_fallbacks: Callable[[], set
 
 
 def _is_undefined(trial: Trial) -> bool:
-    """Whether deriving the sample made its indices repeat. An op's own samples have no excuse."""
-    return bool(trial.case.sample.derivation) and writes_collide(trial.case.sample)
+    """Whether deriving the sample took it out of the op's domain. Its own have no such excuse."""
+    sample = trial.case.sample
+    if not sample.derivation:
+        return False
+    return writes_collide(sample) or (trial.order > 0 and cholesky_fails(sample))
 
 
 def _judge_refusal(trial: Trial, got: Attempt, want: Attempt) -> Outcome:

@@ -1,5 +1,6 @@
-"""Spots calls that write twice to one place, for which torch defines no result or gradient."""
+"""Spots calls that torch accepts, but for which it defines no result or no derivative."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,10 +13,23 @@ aten = torch.ops.aten
 
 
 def writes_collide(sample: Sample) -> bool:
+    return _in_any_kernel(sample, lambda kernel, args: _writes_per_entry(kernel, args) > 1)
+
+
+def cholesky_fails(sample: Sample) -> bool:
+    """`cholesky_ex` then returns half a factorisation, and says so only in `info`."""
+
+    def info(kernel: Any, args: tuple[Any, ...]) -> Tensor:
+        return kernel(*args)[1] if kernel is aten.linalg_cholesky_ex.default else torch.empty(0)
+
+    return _in_any_kernel(sample, info)
+
+
+def _in_any_kernel(sample: Sample, flaws: Callable[[Any, tuple[Any, ...]], Tensor]) -> bool:
     for lane in sample.lanes:
         for kernel, args in sample.kernel_calls(lane):
             with suppress(RuntimeError, IndexError):  # the kernel has rejected these as well
-                if (_writes_per_entry(kernel, args) > 1).any():
+                if flaws(kernel, args).any():
                     return True
     return False
 
