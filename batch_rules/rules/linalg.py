@@ -59,9 +59,9 @@ def solve(A: Tensor, B: Tensor, left: bool, check_errors: bool) -> tuple[Tensor,
 
 @wraps("aten::linalg_lstsq")
 def lstsq(stock: Callable[..., Any], x: Tensor, b: Tensor, *options: Any) -> Any:
-    """torch's rule takes a batch of vectors for one matrix that all systems share."""
+    """If `b` has the lower rank, torch's rule confuses a batch of vectors and a shared matrix."""
     if b.shape != x.shape[:-1]:
-        return stock(x, b, *options)
+        return stock(x, b[None] if x.dim() - 1 == b.dim() > 1 else b, *options)
     solution, *rest = stock(x, b[..., None], *options)
     return solution.squeeze(-1), *rest
 

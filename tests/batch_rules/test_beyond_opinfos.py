@@ -100,13 +100,15 @@ def test_grid_sample_has_forward_mode_and_keeps_its_values():
 
 
 @pytest.mark.parametrize("in_dims", [(0, 0), (0, None), (None, 0)])
-@pytest.mark.parametrize("shape", [(3, 3, 3), (2, 5, 3), (4, 2)])
-def test_lstsq_of_vectors(shape, in_dims):
+@pytest.mark.parametrize(
+    "shapes", [((3, 3, 3), (3, 3)), ((2, 5, 3), (2, 5)), ((4, 2), (4,)), ((2, 4, 3), (4, 5))]
+)
+def test_lstsq_of_vectors_or_a_shared_matrix(shapes, in_dims):
     def lstsq(a, b):
         return torch.linalg.lstsq(a, b, driver="gels")[:2]
 
     torch.manual_seed(0)
-    batches = torch.rand(3, *shape).double(), torch.rand(3, *shape[:-1]).double()
+    batches = [torch.rand(3, *shape).double() for shape in shapes]
     args = [x[0] if dim is None else x for x, dim in zip(batches, in_dims)]
     with batch_rules.enabled():
         got = torch.vmap(lstsq, in_dims)(*args)
