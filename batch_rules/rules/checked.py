@@ -20,12 +20,13 @@ _LAYERS = (
 )
 _LINALG = "cdist linalg_householder_product pinverse tril triu"
 _SHAPES = "constant_pad_nd expand expand_copy"
+_SEARCHES = "searchsorted.Tensor"
 _RANGES = " ".join(
     f"{name}.{ends}"
     for name in ("linspace", "logspace")
     for ends in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
 )
-_NAMES = " ".join([_PRODUCTS, _POINTWISE, _LAYERS, _LINALG, _SHAPES, _RANGES]).split()
+_NAMES = " ".join([_PRODUCTS, _POINTWISE, _LAYERS, _LINALG, _SHAPES, _SEARCHES, _RANGES]).split()
 
 
 # torch decomposes these two before any batching rule could see them.

@@ -1,18 +1,36 @@
-"""Embedding bags."""
+"""Embeddings, and bags of them."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from batch_rules import internals
 from batch_rules.kernels import on_batches
-from batch_rules.registry import decomposes, precedes
+from batch_rules.registry import decomposes, precedes, wraps
 from batch_rules.shapes import fold, unfold
 
 _SUM, _MEAN, _MAX = range(3)
 _KERNELS = ["", "_forward_only", "_backward", "_per_sample_weights_backward"]
+
+
+@wraps("aten::embedding")
+def embedding(
+    stock: Callable[..., Tensor], weight: Tensor, indices: Tensor, padding_idx: int, *options: Any
+) -> Tensor:
+    """torch's rule stacks the tables, so only lane 0 has padding, and indices reach other lanes."""
+    if not all(map(internals.is_batched, (weight, indices))):
+        return stock(weight, indices, padding_idx, *options)
+    is_outside = (indices < 0) | (indices >= len(weight))
+    before_every_table = torch.iinfo(indices.dtype).min
+    rows = stock(weight, indices.masked_fill(is_outside, before_every_table), -1, *options)
+    if padding_idx < 0:
+        return rows
+    one_index = torch.full((1,), padding_idx, device=indices.device)
+    padding = stock(weight, one_index, padding_idx, *options)[0]
+    return torch.where((indices == padding_idx)[..., None], padding, rows)
 
 
 @precedes(

@@ -118,8 +118,9 @@ def nonzero_static(x: Tensor, size: int, fill_value: int) -> Tensor:
     return torch.where(places < x.numel(), places // divisors % moduli, fill_value)
 
 
-@decomposes("aten::searchsorted.Scalar")
+@decomposes("aten::searchsorted.Scalar", repairs=True)
 def searchsorted(sequence: Tensor, self: float, *options: Any) -> Tensor:
+    """Where torch has a rule, it accepts a 0-d sequence and hands the number on as a tensor."""
     out_int32, right, side, sorter = options
     value = torch.full((1,), self, dtype=torch.result_type(sequence, self), device=sequence.device)
     found = torch.searchsorted(

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.func import jvp, vmap
+from torch.func import jvp, vjp, vmap
 
 import batch_rules
 from vmap_conformance import assert_conforms
@@ -83,11 +83,23 @@ def test_dropout_between_layers_differs_by_lane(kind):
         lambda x, i: x.take(i),
         lambda x, i: x.put(i, x[:1]),
         lambda x, i: x.index_fill(0, i, x[0]),
+        lambda x, i: F.embedding(i, x[:, None]),
+        lambda x, i: F.embedding(-i.int(), x[:, None]),
     ],
 )
 def test_an_index_cannot_reach_into_the_next_lane(call):
     with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
         vmap(call)(rand(3, 4), torch.tensor([[0], [4], [0]]))
+
+
+def test_every_table_of_an_ensemble_keeps_its_padding_row():
+    def look_up(table, indices):
+        return F.embedding(indices, table, padding_idx=1)
+
+    tables, indices = rand(2, 3, 1), torch.tensor([[0, 1, 1], [2, 1, 2]])
+    rows, pull_back = vjp(lambda tables: vmap(look_up)(tables, indices), tables)
+    assert torch.equal(rows, loop(look_up, (0, 0))(tables, indices))
+    assert pull_back(torch.ones_like(rows))[0][..., 0].tolist() == [[1, 0, 0], [0, 0, 2]]
 
 
 def test_grid_sample_has_forward_mode_and_keeps_its_values():
