@@ -113,7 +113,7 @@ def test_grid_sample_has_forward_mode_and_keeps_its_values():
 
 @pytest.mark.parametrize("in_dims", [(0, 0), (0, None), (None, 0)])
 @pytest.mark.parametrize(
-    "shapes", [((3, 3, 3), (3, 3)), ((2, 5, 3), (2, 5)), ((4, 2), (4,)), ((2, 4, 3), (4, 5))]
+    "shapes", [((3, 3, 3), (3, 3)), ((2, 5, 3), (2, 5)), ((4, 2), (4,)), ((4, 4, 3), (4, 5))]
 )
 def test_lstsq_of_vectors_or_a_shared_matrix(shapes, in_dims):
     def lstsq(a, b):
