@@ -19,7 +19,7 @@ from torch.func import grad, vmap
 import batch_rules
 from benchmarks.rule_cases import CASES
 from tests.batch_rules.zoo import MODELS, USES, Problem, status
-from vmap_conformance.checks import forms
+from vmap_conformance.transforms import forms
 
 TURNS = 3
 

@@ -69,9 +69,9 @@ def reports() -> str:
 def share() -> str:
     """The rest goes to drawing samples, building batches and comparing."""
     from vmap_conformance.checks.case import Trial
-    from vmap_conformance.ops.sample import Sample
+    from vmap_conformance.evaluation.session import Session
     from vmap_conformance.records.options import Options
-    from vmap_conformance.runner.session import Session
+    from vmap_conformance.samples.sample import Sample
 
     inside, depth = 0.0, 0
 

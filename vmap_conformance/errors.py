@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class UsageError(ValueError):
@@ -14,6 +15,16 @@ class HarnessError(RuntimeError):
     """A fault of the harness itself. It stops the run and is never recorded as a result."""
 
     exit_status = 3
+
+
+def as_record(error: UsageError | HarnessError) -> dict[str, Any]:
+    """In builtin types, which alone can travel from an xdist worker to its controller."""
+    return {"exit_status": error.exit_status, "cause": str(error)}
+
+
+def from_record(record: dict[str, Any]) -> UsageError | HarnessError:
+    kind = UsageError if record["exit_status"] == UsageError.exit_status else HarnessError
+    return kind(record["cause"])
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:

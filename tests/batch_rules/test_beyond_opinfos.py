@@ -7,8 +7,8 @@ from torch import nn
 from torch.func import jvp, vjp, vmap
 
 import batch_rules
-from vmap_conformance import assert_conforms
-from vmap_conformance.checks.forms import loop
+from vmap_conformance import check
+from vmap_conformance.transforms.forms import loop
 
 aten = torch.ops.aten
 
@@ -54,6 +54,11 @@ CALLS = {
         lambda: (rand(1, 2, 3, 4), rand(1, 2, 2, 4)),
     ),
 }
+NOT_DIFFERENTIABLE = dict.fromkeys(["vmap_grad", "grad_vmap", "jacrev"], "untested")
+SHORTFALLS = {
+    "bincount": NOT_DIFFERENTIABLE,
+    "matrix_rank with tol": NOT_DIFFERENTIABLE,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +70,9 @@ def rules():
 @pytest.mark.parametrize("name", CALLS)
 def test_conforms(name):
     checks = ["vmap", "vmap_nested", "vmap_grad", "grad_vmap", "jacrev"]
-    assert_conforms(*CALLS[name], checks=checks, allow_fallback=False)
+    report = check(*CALLS[name], checks=checks, allow_fallback=False)
+    wanted = dict.fromkeys(checks, "pass") | SHORTFALLS.get(name, {})
+    assert {check: entry.status for check, entry in report.items()} == wanted, report
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])

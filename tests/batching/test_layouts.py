@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from vmap_conformance.batching.layout import Layout, batch_sample
 from vmap_conformance.batching.spread import spread
 from vmap_conformance.ops.op import Example
-from vmap_conformance.ops.pool import Pool
 from vmap_conformance.ops.user import from_callable
+from vmap_conformance.samples.pool import Pool
 
 
 def sample_of(*shapes):

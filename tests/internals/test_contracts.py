@@ -8,7 +8,7 @@ from vmap_conformance.errors import HarnessError
 from vmap_conformance.internals import autograd, custom_ops, dispatch, hooks, opinfo_db, schemas
 from vmap_conformance.internals.fallbacks import watching_fallbacks
 from vmap_conformance.internals.private import private
-from vmap_conformance.runner.refusals import refusal_code
+from vmap_conformance.judge.refusals import refusal_code
 
 X = torch.rand(2, 3)
 

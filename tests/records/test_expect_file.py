@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 
 from vmap_conformance.errors import UsageError
 from vmap_conformance.records import expect_file, stanzas
+from vmap_conformance.records.check_names import DEFAULT_CHECKS
 from vmap_conformance.records.notes import read_notes
-from vmap_conformance.records.result import CHECK_NAMES, Key, Status, Verdict
+from vmap_conformance.records.result import Key, Status, Verdict
 
 CLEAN = "format 1\n\n[histc]\nfallback aten::a.Tensor aten::b: vmap vmap_nested\npass: grad\n"
 VERDICTS = {
@@ -89,7 +90,7 @@ codes = (
     st.sets(st.sampled_from(["values", "no-rule", "aten::add.Tensor"])).map(sorted).map(" ".join)
 )
 verdicts = st.dictionaries(
-    st.builds(Key, names, st.sampled_from(CHECK_NAMES)),
+    st.builds(Key, names, st.sampled_from(DEFAULT_CHECKS)),
     st.builds(Verdict, st.sampled_from(Status), codes),
 )
 

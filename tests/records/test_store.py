@@ -6,7 +6,8 @@ import pytest
 
 from vmap_conformance.errors import UsageError
 from vmap_conformance.records.changes import Change, Kind
-from vmap_conformance.records.result import CHECK_NAMES, Key, Result, Status, Verdict
+from vmap_conformance.records.check_names import DEFAULT_CHECKS
+from vmap_conformance.records.result import Key, Result, Status, Verdict
 from vmap_conformance.records.run_log import Header, Run
 from vmap_conformance.records.store import Store
 from vmap_conformance.records.target import Target
@@ -47,7 +48,7 @@ def test_a_second_update_and_a_dry_run_touch_nothing(store):
 def test_only_a_complete_run_prunes(store):
     store.update(run_of({"add": "pass"}, total_ops=1))
     assert "mul" in statuses(store)
-    store.update(run_of({"add": "pass"}, checks=CHECK_NAMES, total_ops=1))
+    store.update(run_of({"add": "pass"}, checks=DEFAULT_CHECKS, total_ops=1))
     assert "mul" not in statuses(store)
 
 

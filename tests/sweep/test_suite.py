@@ -93,7 +93,7 @@ def test_the_nearest_release_stands_in(shell):
 
 def test_a_harness_fault_is_loud_and_never_recorded(shell):
     (shell.folder / "sabotage.py").write_text(
-        "from vmap_conformance.runner import judge\njudge.difference = None\n"
+        "from vmap_conformance.judge import judge\njudge.difference_in_form = None\n"
     )
     done = shell.cli("update", *SMALL, "--ops", "sine", "--checks", "vmap", "--import", "sabotage")
     assert (done.returncode, "in sine under vmap" in done.stderr) == (3, True)

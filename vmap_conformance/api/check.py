@@ -7,63 +7,78 @@ from typing import Any
 
 import torch
 
-from vmap_conformance.api.report import CheckResult, Report
+from vmap_conformance.api.grading import grade
+from vmap_conformance.api.report import Report
 from vmap_conformance.errors import UsageError, unknown
+from vmap_conformance.evaluation.evaluator import Evaluator
+from vmap_conformance.evaluation.rehearsal import require_runnable
 from vmap_conformance.internals.fallbacks import watching_fallbacks
 from vmap_conformance.ops.op import Example, Op
+from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import preserved_rng, seed_globally
-from vmap_conformance.ops.user import as_arguments, from_callable
-from vmap_conformance.records.options import select
-from vmap_conformance.records.result import CHECK_NAMES, Status
-from vmap_conformance.reports.explain import explain, rules_of
-from vmap_conformance.runner import limitations
-from vmap_conformance.runner.evaluate import Evaluator
+from vmap_conformance.ops.surroundings import Surroundings
+from vmap_conformance.ops.user import as_arguments, drawn, from_callable
+from vmap_conformance.records.check_names import DEFAULT_CHECKS, in_order, select_checks
+from vmap_conformance.records.run_log import DEFAULT_BACKEND
 
-# These make up inputs unlike the example: no lanes, invalid shapes, other dtypes. Many of torch's
-# own rules fail on them, which a function that has no rule of its own cannot help.
-_BEYOND_THE_EXAMPLE = ("vmap_empty", "vmap_errors", "vmap_dtypes")
+Names = str | Sequence[str]
 
 
 def check(
     fn: Callable[..., Any],
     args: Any,
     kwargs: Mapping[str, Any] | None = None,
-    checks: str | Sequence[str] | None = None,
+    checks: Names | None = None,
     seed: int = 0,
     *,
     rtol: float | None = None,
     atol: float | None = None,
     unbatched: Collection[int | str] = (),
     allow_fallback: bool = True,
+    require: Names = (),
+    finite_differences: bool = True,
+    compile_backend: str = DEFAULT_BACKEND,
 ) -> Report:
     """Checks a function or module against loops and plain autograd.
 
     Args:
-        fn: Any callable, with pytrees in and out.
+        fn: Any callable, with pytrees or dataclasses in and out.
         args: One unbatched example, or a function of no arguments that draws one with torch's RNG.
         kwargs: Keyword arguments. Tensors among them are batched too.
-        checks: Names or globs. The default is all.
+        checks: Names, globs, or stacks such as "grad_vmap_hessian".
         seed: The seed of lanes, tangents and cotangents.
-        rtol, atol: Tolerances in place of those that follow the dtype.
+        rtol, atol: Tolerances in place of those that follow the dtype and the values.
         unbatched: Positions or names of the arguments that are never batched or differentiated.
         allow_fallback: If False, a `fallback` fails too.
+        require: Checks that must work on the plain call, so that a refusal fails. They are run
+            even if `checks` leaves them out.
+        finite_differences: If False, plain autograd is the truth, as for a surrogate gradient.
+        compile_backend: The backend of the `compile` step.
 
     Raises:
-        ValueError: The example fails eagerly, holds no tensor, or allows no comparison.
+        ValueError: A check is unknown, or the function cannot be judged: the example fails
+            eagerly, a tensor is out of reach, calls are not repeatable, or nothing can be compared.
     """
     if not callable(fn):
         raise UsageError(f"expected a function or module to check, got {type(fn).__name__}")
     if any(limit is not None and not limit >= 0 for limit in (rtol, atol)):
         raise UsageError(f"tolerances cannot be negative: rtol={rtol}, atol={atol}")
-    patterns = checks if checks is None or isinstance(checks, str) else ",".join(checks)
-    names = select("check", patterns, CHECK_NAMES)
-    with preserved_rng(), torch.inference_mode(False):
+    required = select_checks(_joined(require)) if require else []
+    chosen = DEFAULT_CHECKS if checks is None else select_checks(_joined(checks))
+    named = {*required, *map(str.strip, _joined(checks or "").split(","))}
+    with preserved_rng(), torch.inference_mode(False), Surroundings() as surroundings:
+        for name in (names := in_order([*chosen, *required])):
+            require_runnable(name, "torch.func", compile_backend)
         seed_globally("cpu", seed)
-        op = replace(_op(fn, args, dict(kwargs or {}), unbatched), rtol=rtol, atol=atol)
-        evaluator = Evaluator(op, seed)
-        asked_for = (patterns or "").split(",")
-        results = [_result(evaluator, name, name in asked_for, allow_fallback) for name in names]
-    report = Report(op.name, results)
+        op = _op(fn, args, dict(kwargs or {}), unbatched, surroundings)
+        traits = op.traits if finite_differences else op.traits | Trait.OWN_DERIVATIVE
+        op = replace(op, rtol=rtol, atol=atol, traits=traits)
+        evaluator = Evaluator(op, seed, compile_backend=compile_backend)
+        entries = [
+            grade(evaluator, name, name in named, name in required, allow_fallback)
+            for name in names
+        ]
+    report = Report(op.name, entries)
     if checks is None:
         _require_comparisons(report)
     return report
@@ -73,7 +88,7 @@ def assert_conforms(
     fn: Callable[..., Any],
     args: Any,
     kwargs: Mapping[str, Any] | None = None,
-    checks: str | Sequence[str] | None = None,
+    checks: Names | None = None,
     seed: int = 0,
     **options: Any,
 ) -> None:
@@ -85,23 +100,28 @@ def assert_conforms(
     _require_comparisons(report)
 
 
-def _op(fn: Any, args: Any, kwargs: dict[str, Any], unbatched: Collection[int | str]) -> Op:
+def _joined(names: Names) -> str:
+    return names if isinstance(names, str) else ",".join(names)
+
+
+def _op(
+    fn: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    unbatched: Collection[int | str],
+    surroundings: Surroundings,
+) -> Op:
     def examples() -> list[Example]:
         return [Example(as_arguments(args() if callable(args) else args), kwargs)]
 
     owner = getattr(fn, "__self__", None)
     named = owner if isinstance(owner, type) else fn
     name = getattr(named, "__name__", None) or getattr(fn, "_name", None) or type(fn).__name__
+    given = [unbatched] if isinstance(unbatched, int | str) else unbatched
+    count = len(drawn(name, examples)[0].args) if given else 0
+    keys = frozenset(_argument_key(fn, key, count, kwargs) for key in given)
     with watching_fallbacks():
-        op = from_callable(name, fn, examples)
-    count = len(examples()[0].args)
-    shift = isinstance(fn, torch.nn.Module)  # its state comes first
-    keys = {_argument_key(fn, key, count, kwargs) for key in _as_collection(unbatched)}
-    return replace(op, unbatched=frozenset(k + shift if isinstance(k, int) else k for k in keys))
-
-
-def _as_collection(keys: Any) -> Collection[int | str]:
-    return [keys] if isinstance(keys, int | str) else keys
+        return from_callable(name, fn, examples, keys, surroundings)
 
 
 def _argument_key(fn: Any, key: int | str, count: int, kwargs: dict[str, Any]) -> int | str:
@@ -117,29 +137,8 @@ def _argument_key(fn: Any, key: int | str, count: int, kwargs: dict[str, Any]) -
     return positional.index(str(key))
 
 
-def _result(evaluator: Evaluator, name: str, was_named: bool, allow_fallback: bool) -> CheckResult:
-    explanation = explain(evaluator, name)
-    result = explanation.result
-    is_limitation = not limitations.CODES.isdisjoint(result.reason.split())
-    if result.status.is_fault and name in _BEYOND_THE_EXAMPLE and not was_named:
-        is_limitation = "vmap" not in rules_of(evaluator.pools[0].own[0])
-    is_slow = result.status is Status.FALLBACK and not allow_fallback
-    return CheckResult(
-        name,
-        result.status,
-        result.reason,
-        result.cases,
-        result.detail,
-        str(explanation),
-        explanation.script,
-        is_limitation,
-        fails=is_slow or (result.status.is_fault and not is_limitation),
-    )
-
-
 def _require_comparisons(report: Report) -> None:
-    # That both sides reject a made-up input says nothing of the example.
-    telling = [r for r in report.values() if r.check not in _BEYOND_THE_EXAMPLE[1:]]
-    if not report.failures and not any(r.cases for r in telling or report.values()):
-        reasons = sorted({result.reason for result in report.values()} - {"", "trivial"})
-        raise UsageError(f"nothing could be compared for {report.name}: {', '.join(reasons)}")
+    if not (report.failures or report.ok):
+        reasons = {code for entry in report.values() for code in (entry.reason, *entry.excused)}
+        listed = ", ".join(sorted(reasons - {"", "trivial"}))
+        raise UsageError(f"nothing could be compared for {report.name}: {listed}")

@@ -2,14 +2,19 @@
 
 import html
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vmap_conformance.records.result import Status
-from vmap_conformance.reports.terminal import printable
+from vmap_conformance.text import excused_text, printable
+
+# That both sides reject a made-up call, or agree on no lanes, says nothing of the example.
+_MADE_UP_CALLS = ("vmap_empty", "vmap_errors", "vmap_dtypes")
 
 
 @dataclass(frozen=True)
-class CheckResult:
+class ReportEntry:
+    """A result as a user gets it: with its explanation, and whether it fails the report."""
+
     check: str
     status: Status
     reason: str  # stable codes, as in expect files
@@ -19,23 +24,25 @@ class CheckResult:
     repro: str  # a script that shows the fault; empty if there is none
     is_torch_limitation: bool  # PyTorch's to mend, so it fails nothing
     fails: bool
+    is_conclusive: bool  # it compared something, and under vmap with the example itself batched
+    excused: Mapping[str, int] = field(default_factory=dict, hash=False)  # cases, by code
 
     @property
     def remark(self) -> str:
         if not self.is_torch_limitation:
-            return self.reason
+            return f"{self.reason} {excused_text(self.excused)}".strip()
         is_said = self.detail.startswith("a limitation")
         return self.detail if is_said else f"a limitation of PyTorch: {self.detail}"
 
 
-class Report(Mapping[str, CheckResult]):
+class Report(Mapping[str, ReportEntry]):
     """The results by check name."""
 
-    def __init__(self, name: str, results: list[CheckResult]) -> None:
+    def __init__(self, name: str, results: list[ReportEntry]) -> None:
         self.name = name
         self._results = {result.check: result for result in results}
 
-    def __getitem__(self, check: str) -> CheckResult:
+    def __getitem__(self, check: str) -> ReportEntry:
         return self._results[check]
 
     def __iter__(self) -> Iterator[str]:
@@ -45,13 +52,14 @@ class Report(Mapping[str, CheckResult]):
         return len(self._results)
 
     @property
-    def failures(self) -> list[CheckResult]:
+    def failures(self) -> list[ReportEntry]:
         return [result for result in self.values() if result.fails]
 
     @property
     def ok(self) -> bool:
-        """Nothing failed, and not everything was untested."""
-        return not self.failures and any(r.status is not Status.UNTESTED for r in self.values())
+        """Nothing failed, and something was really compared."""
+        telling = [entry for entry in self.values() if entry.check not in _MADE_UP_CALLS]
+        return not self.failures and any(entry.is_conclusive for entry in telling or self.values())
 
     def _rows(self) -> list[tuple[str, ...]]:
         rows = [(r.check, str(r.status), str(r.cases), r.remark) for r in self.values()]
@@ -61,7 +69,8 @@ class Report(Mapping[str, CheckResult]):
         return f"{self.name}: {'ok' if self.ok else 'NOT ok'}"
 
     def __repr__(self) -> str:
-        table = ["{:<14} {:<12} {:>5}  {}".format(*row).rstrip() for row in self._rows()]
+        width = max([14, *map(len, self)])
+        table = [f"{a:<{width}} {b:<12} {c:>5}  {d}".rstrip() for a, b, c, d in self._rows()]
         failures = [f"\n{result.explanation}" for result in self.failures]
         return printable("\n".join([self._title(), *table, *failures]))
 

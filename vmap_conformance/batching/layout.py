@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from vmap_conformance.ops.sample import Sample
+from vmap_conformance.samples.sample import Sample
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,11 @@ class Layout:
             if field.name == "size" or getattr(self, field.name) != field.default
         ]
         return ", ".join(shown)
+
+
+def plain_layout(sample: Sample) -> Layout:
+    """Every argument batched in front, and a module's state shared."""
+    return Layout(tuple(None if i in sample.state else 0 for i in range(len(sample.tensors))))
 
 
 def batch_sample(sample: Sample, layouts: Sequence[Layout]) -> list[Tensor]:

@@ -7,8 +7,8 @@ from itertools import product
 
 from vmap_conformance.batching.layout import Layout
 from vmap_conformance.ops.quirks import Trait
-from vmap_conformance.ops.sample import Sample
-from vmap_conformance.ops.variety import richness
+from vmap_conformance.samples.sample import Sample
+from vmap_conformance.samples.variety import richness
 
 Subset = tuple[int, ...]
 # The batch dim of the nth batched tensor, given its rank.

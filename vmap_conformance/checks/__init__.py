@@ -1,1 +1,1 @@
-"""The transforms, their references, and the cases that each check puts to them."""
+"""What each check asks: its name, its stack of transforms and its cases."""

@@ -1,66 +1,23 @@
-"""The checks of vmap alone."""
+"""The checks that give vmap unusual calls: no lanes, in-place, invalid, or of mixed dtypes."""
 
 import random
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-import torch
-
 from vmap_conformance.batching import spread as kinds
-from vmap_conformance.batching.layout import batch_sample
 from vmap_conformance.batching.spread import place, spread, subsets
-from vmap_conformance.checks import forms, steps
-from vmap_conformance.checks.case import Case, Check, Promise, Setting, Step, Trial
-from vmap_conformance.compare import coarsest
-from vmap_conformance.ops import derived
-from vmap_conformance.ops.pool import Pool
-
-
-def precision_of(case: Case) -> torch.dtype:
-    dtypes = [t.dtype for t in (*case.sample.tensors, *case.sample.eager.outputs)]
-    return coarsest(dtypes + [torch.bfloat16] * case.autocast)
+from vmap_conformance.checks.case import Case, Check, Promise, Setting, Trial
+from vmap_conformance.checks.stack import Stack
+from vmap_conformance.samples import derived
+from vmap_conformance.samples.pool import Pool
+from vmap_conformance.samples.sample import Sample
+from vmap_conformance.transforms import forms
+from vmap_conformance.transforms.steps import Step
 
 
 def build(case: Case, setting: Setting, promise: Promise = Promise.EQUALS) -> Trial:
-    levels = [steps.vmap(setting.api, level, steps.randomness_for(case)) for level in case.layouts]
-    inputs = batch_sample(case.sample, case.layouts)
-    layers = levels + steps.around_op(case)
-    return Trial(case, layers, inputs, precision_of(case), promise, loop_key=case.as_a_loop_sees_it)
-
-
-def vmap_cases(pool: Pool) -> Iterator[Case]:
-    variants = [
-        sample.derive("variant", name, fn=fn)
-        for name, fn in pool.op.variants.items()
-        for sample in pool.some(pool.own, 2)
-    ]
-    variants = [sample for sample in variants if not sample.eager.error]
-    for sample, layout in spread([*pool.own, *pool.derived, *variants], thorough=pool.thorough):
-        yield Case(sample, (layout,))
-
-
-def nested_cases(pool: Pool) -> Iterator[Case]:
-    rng = random.Random(pool.op.name)
-    samples = pool.some(pool.own, 10) + pool.some(pool.derived, 4)
-    for index, sample in enumerate(samples * (3 if len(samples) < 4 else 1)):
-        everything, *parts = subsets(sample)
-        pairs = [(everything, everything)]
-        for part in parts:
-            rest = tuple(i for i in everything if i not in part or i in sample.eager.mutated)
-            pairs += [(part, rest), (rest, part), (everything, part), (part, everything)]
-        pairs = list(dict.fromkeys(pairs))
-        count = len(pairs) if pool.thorough else 9 if index == 0 else 3
-        # Always one in which each level batches what the other does not.
-        chosen = [*pairs[1:2], *rng.sample(pairs, min(count, len(pairs)))]
-        for outer, inner in list(dict.fromkeys(chosen))[:count]:
-            placement = rng.choice([kinds.first, *kinds.PLACEMENTS])
-            outer_size, inner_size = rng.choice([(2, 2), (2, 3), (3, 2)])
-            levels = (
-                place(sample, outer, rng.choice([kinds.first, placement]), outer_size),
-                place(sample, inner, placement, inner_size),
-            )
-            yield Case(sample, levels)
+    return replace(Stack(("vmap",)).build(case, setting), promise=promise)
 
 
 def empty_cases(pool: Pool) -> Iterator[Case]:
@@ -82,9 +39,7 @@ def inplace_cases(pool: Pool) -> Iterator[Case]:
     sources = pool.own + pool.derived
     if not pool.op.inplace:
         sources = [sample for sample in sources if sample.eager.mutated]
-    samples = [
-        s.derive("variant", "in place", fn=fn, in_place=True) for s in pool.some(sources, 24)
-    ]
+    samples = [s.variant("in place", fn, in_place=True) for s in pool.some(sources, 24)]
     # A lane that grew would run into the next, in the loop as well.
     samples = [s for s in samples if s.eager.mutated and not s.eager.grows]
     # The op is given a copy of the batch, and a copy has no gaps.
@@ -130,20 +85,22 @@ def build_error(case: Case, setting: Setting) -> Trial:
     return replace(trial, loop_key="any layout") if is_dense else trial
 
 
+def _is_safe_to_call(sample: Sample) -> bool:
+    return not (sample.eager.grows or sample.eager.crashes)
+
+
 def dtype_cases(pool: Pool) -> Iterator[Case]:
-    mixed = pool.derive(pool.own, [derived.mixed_dtypes], lambda s: not s.eager.grows, per_kind=3)
+    mixed = pool.derive(pool.own, [derived.mixed_dtypes], _is_safe_to_call, per_kind=3)
     for sample in mixed:
         everything, *parts = subsets(sample)
         for subset in [everything, *parts[:4]]:
             yield Case(sample, (place(sample, subset, size=2),))
     for source in pool.some(pool.own, 6):
-        for sample in derived.single_precision(source):
-            for subset in subsets(sample)[:4] if not sample.eager.error else ():
+        for sample in derived.keyed(derived.single_precision, source):
+            for subset in subsets(sample)[:4] if not sample.eager.fails else ():
                 yield Case(sample, (place(sample, subset, size=2),), autocast=True)
 
 
-VMAP = Check(vmap_cases, build)
-NESTED = Check(nested_cases, build)
 EMPTY = Check(empty_cases, build_empty)
 INPLACE = Check(inplace_cases, build_inplace, "no-inplace-variant")
 ERRORS = Check(error_cases, build_error, "no-invalid-input")

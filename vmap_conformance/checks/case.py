@@ -3,21 +3,24 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import partial
-from types import ModuleType
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from vmap_conformance.batching.layout import Layout
-from vmap_conformance.checks.forms import Fn, padded
-from vmap_conformance.ops.pool import Pool
+from vmap_conformance.batching.layout import Layout, plain_layout
 from vmap_conformance.ops.quirks import Trait
-from vmap_conformance.ops.sample import Sample
+from vmap_conformance.ops.tensors import is_inexact, largest
+from vmap_conformance.records.run_log import DEFAULT_BACKEND
+from vmap_conformance.samples.focus import Focus
+from vmap_conformance.samples.pool import Pool
+from vmap_conformance.samples.precision import coarsest
+from vmap_conformance.samples.sample import Sample
+from vmap_conformance.transforms.forms import Fn, padded
+from vmap_conformance.transforms.steps import Form, Step
 
-# A transform or a reference with its options bound, so that a repro script can spell it out.
-Form = partial[Fn]
+_MAX_NUMERIC_ORDER = 3  # beyond it, differences of differences have no digits left
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,13 @@ class Case:
     shared_vectors: bool = False  # one tangent or cotangent for all lanes
     autocast: bool = False
     randomness: str | None = None
+    focus: Focus | None = None
 
     def __str__(self) -> str:
         parts = [f"{self.sample.call_text} ({self.sample.label})", *map(str, self.layouts)]
         parts += [f"by tensors {list(self.wrt)}"] * bool(self.wrt)
         parts += ["projected"] * self.projected
+        parts += [self.focus.label] if self.focus else []
         parts += ["one vector for all lanes"] * self.shared_vectors
         parts += ["under autocast"] * self.autocast
         parts += [f"randomness={self.randomness}"] * bool(self.randomness)
@@ -45,23 +50,36 @@ class Case:
         return bool(batched) and not any(self.sample.varies[i] for i in batched)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether this is the call that a user would write, on the example as it was given."""
+        if self.sample.derivation or self.focus or self.shared_vectors or self.randomness:
+            return False
+        is_by_all = self.wrt in ((), self.sample.wrt)
+        return is_by_all and all(layout == plain_layout(self.sample) for layout in self.layouts)
+
+    @property
+    def batches_an_argument(self) -> bool:
+        """Rather than only a module's state, or only tangents."""
+        return any(set(layout.batched) - set(self.sample.state) for layout in self.layouts)
+
+    @property
+    def shares_a_written_tensor(self) -> bool:
+        written = self.sample.eager.mutated
+        return any(layout.in_dims[i] is None for layout in self.layouts for i in written)
+
+    @cached_property
+    def output_scale(self) -> float:
+        """The largest finite magnitude among the op's outputs that are in question."""
+        outputs = self.sample.eager.outputs
+        if self.focus:
+            outputs = tuple(y[mask] for y, mask in zip(outputs, self.focus.outputs))
+        return max((largest(y) for y in outputs if is_inexact(y)), default=0.0)
+
+    @property
     def as_a_loop_sees_it(self) -> Hashable:
         """A loop copies each lane out of the batch, so where the lanes lay is nothing to it."""
         levels = tuple((level.batched, level.size, level.out_dim) for level in self.layouts)
-        return levels, self.wrt, self.shared_vectors, self.autocast
-
-
-class Step(NamedTuple):
-    """One layer of a composition, in each of its forms. None leaves the layer out."""
-
-    real: Form | None
-    reference: Form | None
-    numeric: Callable[[float], Form] | None = None  # given a step size; else the reference
-
-    @classmethod
-    def shared(cls, form: Fn, **options: object) -> "Step":
-        """Plumbing that both sides need alike."""
-        return cls(partial(form, **options), partial(form, **options))
+        return levels, self.wrt, self.shared_vectors, self.autocast, self.focus
 
 
 class Promise(Enum):
@@ -75,15 +93,50 @@ class Promise(Enum):
 
 @dataclass(frozen=True)
 class Trial:
+    """A case made ready to run: its inputs, and the layers to put around the op."""
+
     case: Case
     steps: Sequence[Step]  # outermost first
     inputs: Sequence[Tensor]
-    precision: torch.dtype
     promise: Promise = Promise.EQUALS
-    order: int = 0  # of the derivative
-    uses_forward_mode: bool = False
+    modes: tuple[str, ...] = ()  # "forward" or "reverse" for each derivative, outermost first
+    keeps_outputs_apart: bool = True  # no entry of its answer is a sum over the op's outputs
+    is_jacobian: bool = False  # its answer is a Jacobian of the first order
+    compile_step: Step | None = None
     shared_as: Hashable = None  # trials with one key have the same references
     loop_key: Hashable = None  # a sample's trials with one key have the same plain reference
+
+    @property
+    def order(self) -> int:
+        return len(self.modes)
+
+    @property
+    def uses_forward_mode(self) -> bool:
+        return "forward" in self.modes
+
+    @property
+    def numeric_order(self) -> int:
+        """How many derivatives, outermost first, are finite differences. Autograd does the rest."""
+        return min(self.order, _MAX_NUMERIC_ORDER)
+
+    @cached_property
+    def precision(self) -> torch.dtype:
+        return coarsest([self.case.sample.precision, *[torch.bfloat16] * self.case.autocast])
+
+    @cached_property
+    def jacobian_lines(self) -> tuple[Tensor, Tensor] | None:
+        """If the answer is a whole Jacobian: the row and the column of each of its entries."""
+        if not self.is_jacobian or self.case.projected:
+            return None
+        rows = [output.numel() for output in self.case.sample.eager.outputs]
+        columns = [self.case.sample.tensors[i].numel() for i in self.case.wrt]
+        blocks = [
+            torch.cartesian_prod(block_rows, block_columns)
+            for block_rows in torch.arange(sum(rows)).split(rows)
+            for block_columns in torch.arange(sum(columns)).split(columns)
+        ]
+        row, column = torch.cat(blocks).unbind(1)
+        return row, column
 
     def real_forms(self) -> list[Form]:
         return [step.real for step in self.steps if step.real]
@@ -91,13 +144,14 @@ class Trial:
     def reference_forms(self) -> list[Form]:
         return [step.reference for step in self.steps if step.reference]
 
-    def numeric_forms(self, step_size: float) -> list[Form]:
-        forms = (s.numeric(step_size) if s.numeric else s.reference for s in self.steps)
+    def numeric_forms(self, **options: Any) -> list[Form]:
+        """`options` are those of `forms.numeric_jacobian`."""
+        numeric = [i for i, step in enumerate(self.steps) if step.numeric][: self.numeric_order]
+        forms = (
+            partial(step.numeric, **options) if step.numeric and i in numeric else step.reference
+            for i, step in enumerate(self.steps)
+        )
         return [form for form in forms if form]
-
-    @property
-    def has_numeric_form(self) -> bool:
-        return any(step.numeric for step in self.steps)
 
     def run(self, forms: Sequence[Form], inputs: Sequence[Tensor] | None = None) -> object:
         fn: Fn = self.case.sample
@@ -107,8 +161,9 @@ class Trial:
 
 
 class Setting(NamedTuple):
-    api: ModuleType  # torch.func, or functorch
+    api: Any  # torch.func, or a module that stands in for it
     seed: int
+    compile_backend: str = DEFAULT_BACKEND
 
 
 @dataclass(frozen=True)

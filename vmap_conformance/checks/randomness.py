@@ -9,10 +9,11 @@ import torch
 from vmap_conformance.batching import spread as kinds
 from vmap_conformance.batching.layout import batch_sample
 from vmap_conformance.batching.spread import place, subsets
-from vmap_conformance.checks import forms, steps
-from vmap_conformance.checks.batched import precision_of
-from vmap_conformance.checks.case import Case, Check, Promise, Setting, Step, Trial
-from vmap_conformance.ops.pool import Pool
+from vmap_conformance.checks.case import Case, Check, Promise, Setting, Trial
+from vmap_conformance.checks.stack import around_op, vmap_step
+from vmap_conformance.samples.pool import Pool
+from vmap_conformance.transforms import forms
+from vmap_conformance.transforms.steps import Step
 
 DRAWS = 500
 # Two batches of DRAWS from one distribution are this far apart less than once in 10^8 times.
@@ -28,8 +29,8 @@ def cases(pool: Pool) -> Iterator[Case]:
     calm = [sample for sample in pool.runnable if not sample.eager.draws]
     samples = pool.some(drawing, 5) + pool.some(calm, 5)
     if pool.op.inplace:
-        in_place = [s.derive("variant", "in place", fn=pool.op.inplace) for s in samples]
-        samples += [sample for sample in in_place if not sample.eager.error]
+        in_place = [s.variant("in place", pool.op.inplace) for s in samples]
+        samples += [sample for sample in in_place if not sample.eager.fails]
     for index, sample in enumerate(samples):
         choices = subsets(sample)[:3] + ([] if sample.eager.mutated else [()])
         for subset, mode in product(choices, ("error", "same", "different")):
@@ -46,15 +47,15 @@ def build(case: Case, setting: Setting) -> Trial:
     inputs = batch_sample(case.sample, [layout])
     inner = [Step.shared(forms.ignoring_last)]
     inputs.append(torch.zeros(layout.size, device=case.sample.op.device))
-    layers = [steps.vmap(setting.api, layout, case.randomness, more_dims=[0]), *inner]
+    layers = [vmap_step(setting, layout, case.randomness, more_dims=[0]), *inner]
     promise = Promise.EQUALS
     if case.sample.eager.draws and case.randomness == "different":
-        layers, promise = [*steps.around_op(case), *layers], Promise.DISTRIBUTION
+        layers, promise = [*around_op(case), *layers], Promise.DISTRIBUTION
     elif case.sample.eager.draws and case.randomness == "error":
         promise = Promise.REFUSES
     else:
-        layers += steps.around_op(case)
-    return Trial(case, layers, inputs, precision_of(case), promise)
+        layers += around_op(case)
+    return Trial(case, layers, inputs, promise)
 
 
 RANDOM = Check(cases, build, "not-random")

@@ -1,25 +1,33 @@
 """Every check, by name."""
 
-from vmap_conformance.checks import batched, composed, randomness
-from vmap_conformance.checks.derivatives import derivative_check
+from functools import cache, partial
 
-CHECKS = {
-    "vmap": batched.VMAP,
-    "vmap_nested": batched.NESTED,
+from vmap_conformance.checks import batched, randomness, stack_cases
+from vmap_conformance.checks.case import Check
+from vmap_conformance.checks.stack import Stack
+from vmap_conformance.records.check_names import steps_of
+
+
+def _stack(name: str, projects_batches: bool = True) -> Check:
+    stack = Stack(steps_of(name))
+    return Check(partial(stack_cases.cases, stack, projects_batches=projects_batches), stack.build)
+
+
+# The names that mean something other than the stack that they spell.
+_SPECIAL = {
+    "vmap_nested": _stack("vmap_vmap"),
     "vmap_empty": batched.EMPTY,
     "vmap_inplace": batched.INPLACE,
     "vmap_random": randomness.RANDOM,
     "vmap_errors": batched.ERRORS,
     "vmap_dtypes": batched.DTYPES,
-    "grad": derivative_check("grad"),
-    "jvp": derivative_check("jvp"),
-    "jacrev": derivative_check("jacrev"),
-    "jacfwd": derivative_check("jacfwd"),
-    "vmap_grad": composed.VMAP_GRAD,
-    "vmap_jvp": composed.VMAP_JVP,
-    "grad_vmap": composed.GRAD_VMAP,
-    "hessian": derivative_check("hessian", None),
-    "jacfwd_jacfwd": derivative_check("jacfwd", "jacfwd"),
-    "jacrev_jacfwd": derivative_check("jacrev", "jacfwd"),
-    "jacrev_jacrev": derivative_check("jacrev", "jacrev"),
+    # These ask only whether vmap changes a derivative. `grad` and `jvp` ask whether it is right.
+    "vmap_grad": _stack("vmap_grad", projects_batches=False),
+    "vmap_jvp": _stack("vmap_jvp", projects_batches=False),
+    "grad_vmap": _stack("grad_vmap", projects_batches=False),
 }
+
+
+@cache
+def check_named(name: str) -> Check:
+    return _SPECIAL.get(name) or _stack(name)

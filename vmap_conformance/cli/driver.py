@@ -14,7 +14,7 @@ from vmap_conformance.errors import HarnessError, UsageError
 from vmap_conformance.records.options import Options
 from vmap_conformance.sweep.controller import Controller
 from vmap_conformance.sweep.flags import FLAGS
-from vmap_conformance.sweep.plugin import CONTROLLER
+from vmap_conformance.sweep.state import CONTROLLER
 
 # Nothing of the user's own pytest set-up takes part.
 _PYTEST_ARGS = [
@@ -113,7 +113,7 @@ class _Front:
         self._progress.start()
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed and not report.longreprtext.startswith("vmap-conformance "):
+        if report.failed and not hasattr(report, "vmap_conformance"):
             self._fail(report.longreprtext)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

@@ -14,13 +14,16 @@ from vmap_conformance.records.atomic import write_atomically
 from vmap_conformance.records.notes import read_notes
 from vmap_conformance.records.options import select
 from vmap_conformance.records.store import Store
-from vmap_conformance.reports.terminal import printable
+from vmap_conformance.text import printable
 
 
 @click.command()
 @click.argument("op")
 @click.argument("checks", metavar="[CHECK]", required=False)
-@sweep_flags("dtype", "device", "seed", "timeout", "rules", "api", "import", "db", "expected")
+@sweep_flags(
+    *("dtype", "device", "seed", "timeout", "rules", "api", "compile-backend"),
+    *("import", "db", "expected"),
+)
 @click.option(
     "--out",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
@@ -32,14 +35,15 @@ def explain(op: str, out: Path, **flags: Any) -> None:
     options = options_from(flags)
     notes = read_notes(Store.locate(options.expected, bool(options.db)).shown_folder)
 
-    from vmap_conformance.reports.explain import explain_in_sandbox
-    from vmap_conformance.runner.sandbox import Sandbox
-    from vmap_conformance.runner.session import Session
+    from vmap_conformance.evaluation.session import Session
+    from vmap_conformance.explain.explanation import explain_in_sandbox
+    from vmap_conformance.isolation.sandbox import Sandbox
 
     session = Session(options)
     if op not in session.catalog:
         raise unknown("op", op, session.catalog)
     with Sandbox(session, partial(Session, options)) as sandbox:
+        sandbox.require_runnable(options.selected_checks())
         for check in options.selected_checks():
             found = explain_in_sandbox(sandbox, op, check)
             click.echo(found)
@@ -58,8 +62,8 @@ def coverage(form: str, **flags: Any) -> None:
     """Which public functions and aten overloads the sweep reaches."""
     options = options_from(flags)
 
-    from vmap_conformance.inspection.coverage import measure
-    from vmap_conformance.runner.session import Session
+    from vmap_conformance.coverage import measure
+    from vmap_conformance.evaluation.session import Session
 
     session = Session(options)
     found = measure(session, select("op", options.ops, list(session.catalog)))
@@ -79,8 +83,8 @@ def audit(script: str, args: Sequence[str], verify: bool, is_module: bool) -> in
     if not is_module and not Path(script).is_file():
         raise UsageError(f"no such script: {script}")
 
-    from vmap_conformance.inspection.audit import audit as auditing
-    from vmap_conformance.inspection.program import run_program
+    from vmap_conformance.auditing.audit import audit as auditing
+    from vmap_conformance.auditing.program import run_program
 
     with auditing(verify=verify) as findings:
         status = run_program(script, args, is_module)

@@ -9,7 +9,7 @@ import click
 
 from vmap_conformance.cli import inspect_commands, report_commands, sweep_commands
 from vmap_conformance.errors import HarnessError, UsageError
-from vmap_conformance.reports.terminal import printable
+from vmap_conformance.text import printable
 from vmap_conformance.version import __version__
 
 _INTERRUPTED = 130

@@ -1,5 +1,6 @@
 """`table` and `diff`, which read files and import no torch."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import click
@@ -8,6 +9,7 @@ from vmap_conformance.errors import UsageError, unknown
 from vmap_conformance.records import expect_file, run_log
 from vmap_conformance.records.atomic import write_atomically
 from vmap_conformance.records.changes import Kind, changes_between
+from vmap_conformance.records.check_names import DEFAULT_CHECKS
 from vmap_conformance.records.result import Verdicts
 from vmap_conformance.records.store import Store
 from vmap_conformance.records.target import Target
@@ -62,10 +64,10 @@ def diff(before: str, after: tuple[str, ...], form: str, expected: str | None) -
     Separate the logs of shards with commas; those of AFTER may also follow one another.
     """
     store = Store.for_reports(expected)
-    (old, old_is_whole), (new, new_is_whole) = (_side(s, store) for s in (before, ",".join(after)))
-    # A partial run says nothing of what it left out.
-    old = {key: verdict for key, verdict in old.items() if new_is_whole or key in new}
-    new = {key: verdict for key, verdict in new.items() if old_is_whole or key in old}
+    (old, old_checks), (new, new_checks) = (_side(s, store) for s in (before, ",".join(after)))
+    # A run says nothing of what it left out.
+    old = {key: verdict for key, verdict in old.items() if key.check in new_checks or key in new}
+    new = {key: verdict for key, verdict in new.items() if key.check in old_checks or key in old}
     if not (old and new):
         raise UsageError("the two sides have no op and check in common")
     changes = changes_between(old, new)
@@ -77,11 +79,11 @@ def diff(before: str, after: tuple[str, ...], form: str, expected: str | None) -
     return int(any(change.kind is Kind.REGRESSION for change in changes))
 
 
-def _side(name: str, store: Store) -> tuple[Verdicts, bool]:
-    """Its verdicts, and whether they cover every op and check."""
+def _side(name: str, store: Store) -> tuple[Verdicts, Collection[str]]:
+    """Its verdicts, and the checks under which it has one for every op."""
     target = Target.parse(name.removesuffix("/"))
     if target is not None and target in store.targets():
-        return store.read(target), True
+        return store.read(target), DEFAULT_CHECKS
     paths = [Path(name)] if Path(name).is_file() else [Path(part) for part in name.split(",")]
     for path in paths:
         if not path.is_file():
@@ -89,10 +91,10 @@ def _side(name: str, store: Store) -> tuple[Verdicts, bool]:
     if name.endswith(".txt") and len(paths) == 1:
         target = Target.parse(f"{paths[0].resolve().parent.name}/{paths[0].stem}")
         if target and target.rules:  # it holds only what differs from its neighbour
-            return Store.for_reports(paths[0].resolve().parents[1]).read(target), True
-        return expect_file.read(paths[0]).verdicts, True
+            return Store.for_reports(paths[0].resolve().parents[1]).read(target), DEFAULT_CHECKS
+        return expect_file.read(paths[0]).verdicts, DEFAULT_CHECKS
     run = run_log.merge(paths)
-    return run.verdicts, run.existing_ops is not None
+    return run.verdicts, () if run.existing_ops is None else DEFAULT_CHECKS
 
 
 ALL = [table, diff]

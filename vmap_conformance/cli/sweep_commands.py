@@ -9,6 +9,7 @@ import click
 from vmap_conformance.cli.parameters import Command, options_from, sweep_flags
 from vmap_conformance.errors import UsageError
 from vmap_conformance.records import run_log
+from vmap_conformance.records.check_names import select_checks
 from vmap_conformance.records.options import Options, select
 from vmap_conformance.records.store import Store
 from vmap_conformance.reports import terminal
@@ -66,7 +67,7 @@ def _update_from_logs(logs: Sequence[Path], options: Options, dry_run: bool) -> 
         raise UsageError("run logs carry their own target; give only --ops, --checks or --expected")
     whole = run_log.merge(logs)
     ops = set(select("op", options.ops, sorted({key.op for key in whole.results})))
-    checks = options.selected_checks()
+    checks = set(select_checks(options.checks, [key.check for key in whole.results]))
     results = {k: r for k, r in whole.results.items() if k.op in ops and k.check in checks}
     if not results:
         raise UsageError("the run logs hold no result for this selection")

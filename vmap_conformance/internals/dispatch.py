@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,21 +14,33 @@ _BATCHED = "FuncTorchBatched"
 _KEYS = (_BATCHED, "FuncTorchVmapMode", "FuncTorchDynamicLayerFrontMode")
 
 
+class KernelCall(NamedTuple):
+    kernel: Any
+    args: tuple[Any, ...]  # less the trailing ones that have their default value
+    kwargs: dict[str, Any]
+    output: Any  # None if it raised
+
+
 class KernelRecorder(TorchDispatchMode):
     """Collects the kernel calls that a call comes down to, once composite ops are taken apart."""
 
+    supports_higher_order_operators = True  # such as `cond`, which counts as one kernel
+
     def __init__(self) -> None:
         super().__init__()
-        # Trailing arguments that have their default value are left out.
-        self.calls: list[tuple[Any, tuple[Any, ...]]] = []
+        self.calls: list[KernelCall] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # hiding from dynamo would import it, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.calls.append((func, args))
-        return func(*args, **(kwargs or {}))
+        output = None
+        try:
+            output = func(*args, **(kwargs or {}))
+        finally:
+            self.calls.append(KernelCall(func, args, kwargs or {}, output))
+        return output
 
 
 def aten_overloads() -> list[str]:

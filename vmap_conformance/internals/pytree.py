@@ -1,13 +1,23 @@
 """torch's pytree functions, with shortcuts for the tensors and tuples that most trees are."""
 
+import copy
 from collections.abc import Callable
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from torch import Tensor
 from torch.utils import _pytree
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-__all__ = ["same_structure", "tree_flatten", "tree_leaves", "tree_map", "tree_unflatten"]
+__all__ = [
+    "deep_leaves",
+    "deep_map",
+    "same_structure",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_unflatten",
+]
 
 
 def tree_leaves(tree: Any) -> list[Any]:
@@ -30,3 +40,33 @@ def same_structure(a: Any, b: Any) -> bool:
     if type(a) is type(b) is tuple:
         return len(a) == len(b) and all(map(same_structure, a, b))
     return type(a) is type(b) is Tensor or tree_flatten(a)[1] == tree_flatten(b)[1]
+
+
+def deep_leaves(tree: Any) -> list[Any]:
+    """As `tree_leaves`, but it also opens dataclasses that are not registered as pytree nodes."""
+    return [
+        inner
+        for leaf in tree_leaves(tree)
+        for inner in (deep_leaves(fields_of(leaf)) if fields_of(leaf) else [leaf])
+    ]
+
+
+def deep_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """As `tree_map`, over the leaves of `deep_leaves`."""
+
+    def visit(leaf: Any) -> Any:
+        if not fields_of(leaf):
+            return function(leaf)
+        twin = copy.copy(leaf)  # not `replace`, which would run __post_init__ again
+        for name, value in fields_of(leaf).items():
+            object.__setattr__(twin, name, deep_map(function, value))
+        return twin
+
+    return tree_map(visit, tree)
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """Empty unless `value` is an instance of a dataclass."""
+    if isinstance(value, Tensor | type) or not is_dataclass(value):
+        return {}
+    return {f.name: getattr(value, f.name) for f in fields(value) if hasattr(value, f.name)}

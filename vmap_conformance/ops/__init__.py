@@ -1,1 +1,1 @@
-"""The things under test, and their samples."""
+"""The things under test: OpInfos and the callables of users."""

@@ -1,11 +1,12 @@
 """Something to test, whatever it was made from."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from vmap_conformance.ops.pinned import Pin
 from vmap_conformance.ops.quirks import Trait
 
 Function = Callable[..., Any]
@@ -39,8 +40,9 @@ class Op:
     rtol: float | None = None
     atol: float | None = None
     unbatched: frozenset[int | str] = frozenset()  # arguments that are never batched
-    # By their labels, the samples to run under every layout, each with its checks.
-    pinned: Mapping[str, Collection[str]] = field(default_factory=dict)
+    state_argument: int | None = None  # the one that holds a module's parameters and buffers
+    generators: tuple[torch.Generator, ...] = ()  # that it draws from, beside torch's default one
+    pins: Sequence[Pin] = ()  # samples to run under every layout
     max_elements: int | None = 100_000  # larger samples are left out
 
 

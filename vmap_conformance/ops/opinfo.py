@@ -1,6 +1,7 @@
 """Makes an op from one of torch's OpInfos."""
 
 import inspect
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -9,12 +10,12 @@ import torch
 
 from vmap_conformance.internals import opinfo_db
 from vmap_conformance.internals.schemas import argument_names
-from vmap_conformance.ops.derived import DIM_NAME
 from vmap_conformance.ops.op import Example, Function, NotApplicable, Op
 from vmap_conformance.ops.pinned import all_pins
 from vmap_conformance.ops.quirks import traits_of
 from vmap_conformance.records.target import DEFAULT_DTYPE, DTYPES
 
+DIM_NAME = re.compile(r"(\w+_)?(dim(ension)?s?\d?|axis\d?|axes)|source|destination")
 _NEAREST_FIRST = ("float64", "complex128", *DTYPES, "float8_e4m3fn")
 
 
@@ -48,7 +49,7 @@ def from_opinfo(info: Any, device: str, dtype_name: str) -> Op:
         gradcheck_wrapper=info.gradcheck_wrapper,
         dim_arguments=dim_positions(info.op, filter(None, aten_names)),
         backward_noise=0.0 if device == "cpu" else info.gradcheck_nondet_tol,
-        pinned=all_pins().get(info.full_name, {}),
+        pins=all_pins().get(info.full_name, ()),
     )
 
 

@@ -3,10 +3,19 @@
 import tomllib
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-Pins = dict[str, list[str]]  # for each sample's label, its checks
+
+class Pin(NamedTuple):
+    key: str  # as `Sample.key`
+    check: str
 
 
 @cache
-def all_pins() -> dict[str, Pins]:
-    return tomllib.loads(Path(__file__).with_name("pinned.toml").read_text())
+def all_pins() -> dict[str, tuple[Pin, ...]]:
+    """By op."""
+    table = tomllib.loads(Path(__file__).with_name("pinned.toml").read_text())
+    return {
+        op: tuple(Pin(key, check) for key, checks in samples.items() for check in checks)
+        for op, samples in table.items()
+    }

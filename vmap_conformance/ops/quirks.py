@@ -15,6 +15,8 @@ class Trait(Flag):
     GROWS_UNINITIALISED = auto()  # derive no samples whose output is larger than the input
     ERRATIC_ON_ZEROS = auto()  # derive no samples with exact zeros
     OWN_DERIVATIVE = auto()  # finite differences have no say
+    MAY_STOP_GRADIENTS = auto()  # finite differences hold still what it detaches
+    COMPILES = auto()  # it runs on dynamo, as a compiled function or `torch.cond` does
     UNDEFINED_DERIVATIVE = auto()  # check no derivatives
     USERS_OWN = auto()  # what only PyTorch could mend is no fault of this op
 
@@ -76,7 +78,7 @@ QUIRKS = (
         "The raw kernel assumes a last stride of 1, which scaled_dot_product_attention ensures.",
     ),
     Quirk(
-        Trait.OWN_DERIVATIVE,
+        Trait.MAY_STOP_GRADIENTS,
         "nn.functional.embedding.extended",
         "padding_idx is documented to alter the gradient.",
     ),

@@ -2,8 +2,8 @@
 
 import random
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy
 import torch
@@ -28,8 +28,8 @@ def seed_globally(device: str, *parts: object) -> None:
         torch.manual_seed(seed)
 
 
-def rng_state(device: str) -> list[torch.Tensor]:
-    states = [torch.get_rng_state()]
+def rng_state(device: str, generators: Iterable[torch.Generator] = ()) -> list[torch.Tensor]:
+    states = [torch.get_rng_state(), *(generator.get_state() for generator in generators)]
     if device != "cpu":
         module = getattr(torch, torch.device(device).type, None)
         if module is not None and hasattr(module, "get_rng_state"):
@@ -37,12 +37,16 @@ def rng_state(device: str) -> list[torch.Tensor]:
     return states
 
 
+def preserved_torch_rng() -> AbstractContextManager[None]:
+    devices = range(torch.accelerator.device_count()) if torch.accelerator.is_available() else []
+    return torch.random.fork_rng(devices)
+
+
 @contextmanager
 def preserved_rng() -> Iterator[None]:
     python_state, numpy_state = random.getstate(), numpy.random.get_state()
-    devices = range(torch.accelerator.device_count()) if torch.accelerator.is_available() else []
     try:
-        with torch.random.fork_rng(devices):
+        with preserved_torch_rng():
             yield
     finally:
         random.setstate(python_state)

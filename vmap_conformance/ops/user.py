@@ -1,31 +1,34 @@
 """Makes an op from a user's callable."""
 
-import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from vmap_conformance.errors import UsageError, one_line
-from vmap_conformance.internals.autograd import is_inside_custom_function
-from vmap_conformance.internals.pytree import tree_leaves, tree_map
+from vmap_conformance.internals.compiler import compiles, running_eagerly
+from vmap_conformance.internals.pytree import deep_leaves, deep_map
+from vmap_conformance.ops import modules, vetting
 from vmap_conformance.ops.op import Example, Function, Op
 from vmap_conformance.ops.opinfo import dim_positions, from_opinfo
 from vmap_conformance.ops.quirks import Trait
-from vmap_conformance.ops.sample import is_inexact
+from vmap_conformance.ops.surroundings import Surroundings
+from vmap_conformance.ops.tensors import is_inexact
 from vmap_conformance.records.target import DEFAULT_DTYPE
 
-_TRAITS = Trait.USERS_OWN | Trait.NEEDS_STRIDES
+_TRAITS = Trait.USERS_OWN | Trait.NEEDS_STRIDES | Trait.MAY_STOP_GRADIENTS
+
+Examples = Callable[[], Iterable[Example]]
 
 
 def from_own_opinfo(info: Any, device: str, dtype_name: str) -> Op:
     op = from_opinfo(info, device, dtype_name)
-    return replace(op, traits=op.traits | _TRAITS, pinned={})
+    return replace(op, traits=op.traits | _TRAITS, pins=())
 
 
 def from_entry(name: str, fn: Function, sampler: Function, device: str, dtype_name: str) -> Op:
@@ -40,9 +43,9 @@ def from_entry(name: str, fn: Function, sampler: Function, device: str, dtype_na
         return leaf.to(device, leaf.dtype if keeps_dtype else dtype)
 
     def examples() -> Iterator[Example]:
-        drawn = sampler()
-        for call in drawn if inspect.isgenerator(drawn) else [drawn]:
-            yield Example(*tree_map(moved, _as_call(call)))
+        calls = sampler()
+        for call in calls if inspect.isgenerator(calls) else [calls]:
+            yield Example(*deep_map(moved, _as_call(call)))
 
     return replace(from_callable(name, fn, examples), device=device)
 
@@ -57,27 +60,34 @@ def as_arguments(args: Any) -> tuple[Any, ...]:
     return tuple(args) if isinstance(args, tuple | list) else (args,)
 
 
-def from_callable(name: str, fn: Function, examples: Callable[[], Iterable[Example]]) -> Op:
-    """The op for a function or module. It works on copies, and raises if an example fails."""
-    call, state = _as_function(fn)
+def from_callable(
+    name: str,
+    fn: Function,
+    examples: Examples,
+    unbatched: frozenset[int | str] = frozenset(),
+    surroundings: Surroundings | None = None,
+) -> Op:
+    """The op for a function or module. Raises UsageError if it cannot be judged.
+
+    `surroundings` learns what calls change outside their arguments, for the caller to restore.
+    """
+    surroundings = surroundings or Surroundings()
+    first = drawn(name, examples)
+    for example in first:
+        vetting.require_reachable_arguments(name, example, unbatched)
+    call, owner = fn, fn
+    state: tuple[dict[str, Tensor], ...] = ()
+    if isinstance(fn, nn.Module):
+        owner = _initialised_copy(name, fn, first)
+        call, state = modules.with_state_first(owner), (modules.state_of(owner),)
+        unbatched = frozenset(key + 1 if isinstance(key, int) else key for key in unbatched)
 
     def draw(requires_grad: bool) -> list[Example]:
-        try:
-            drawn = [(example.args, example.kwargs) for example in examples()]
-        except Exception as error:
-            raise UsageError(f"drawing an example for {name} raised {one_line(error)}") from error
-        return [Example(*tree_map(_copied, ((*state, *args), kwargs))) for args, kwargs in drawn]
+        return [_with_state(state, example) for example in drawn(name, examples)]
 
-    watch = _StopGradientWatch()
-    first = draw(False)
-    for example in first:
-        try:
-            with watch:
-                call(*example.args, **example.kwargs)
-        except Exception as error:
-            raise UsageError(f"{name} fails on its example: {one_line(error)}") from error
-    leaves = chain.from_iterable(tree_leaves((e.args, e.kwargs)) for e in first)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    first = [_with_state(state, example) for example in first]
+    tensors = [leaf for leaf in deep_leaves(first) if isinstance(leaf, Tensor)]
+    call, traits = _made_repeatable(name, call, owner, first, surroundings)
     if not tensors:
         raise UsageError(f"the example for {name} holds no tensor, so there is nothing to batch")
     return Op(
@@ -86,39 +96,73 @@ def from_callable(name: str, fn: Function, examples: Callable[[], Iterable[Examp
         draw,
         dtype=next((t for t in tensors if is_inexact(t)), tensors[0]).dtype,
         device=str(tensors[0].device),
-        traits=_TRAITS | (Trait.OWN_DERIVATIVE if watch.stops_gradients else Trait.NONE),
+        traits=_TRAITS | traits,
         dim_arguments=frozenset() if state else dim_positions(fn) or None,
+        unbatched=unbatched,
+        state_argument=0 if state else None,
+        generators=surroundings.generators,
         max_elements=None,
     )
 
 
-def _copied(leaf: Any) -> Any:
-    return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
+def drawn(name: str, examples: Examples) -> list[Example]:
+    try:
+        return list(examples())
+    except Exception as error:
+        raise UsageError(f"drawing an example for {name} raised {one_line(error)}") from error
 
 
-def _as_function(fn: Function) -> tuple[Function, tuple[dict[str, Tensor], ...]]:
-    """For a module: a function whose first argument is its state, and that state.
+def _with_state(state: tuple[Any, ...], example: Example) -> Example:
+    """A copy of the example, with a module's state as its first argument."""
 
-    With the state as an argument like any other, batching it alone is an ensemble, and batching
-    the rest gives per-sample gradients.
-    """
-    if not isinstance(fn, nn.Module):
-        return fn, ()
-    module = copy.deepcopy(fn)
+    def copied(leaf: Any) -> Any:
+        return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
 
-    def call(state: dict[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
-        return torch.func.functional_call(module, state, args, kwargs)
-
-    return call, (dict(chain(module.named_parameters(), module.named_buffers())),)
+    return Example(*deep_map(copied, ((*state, *example.args), example.kwargs)))
 
 
-class _StopGradientWatch(TorchFunctionMode):
-    """Notices a function that means its gradient to differ from its derivative."""
+def _initialised_copy(name: str, module: nn.Module, examples: list[Example]) -> nn.Module:
+    module = modules.working_copy(module)
+    if modules.is_lazy(module) and examples:
+        with _blaming_the_example(name):
+            _call_on_copy(module, examples[0])
+    return module
 
-    stops_gradients = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not is_inside_custom_function():
-            name = getattr(getattr(func, "__self__", func), "__name__", "")
-            self.stops_gradients |= name in ("detach", "data") or not torch.is_grad_enabled()
-        return func(*args, **(kwargs or {}))
+def _call_on_copy(call: Function, example: Example) -> Any:
+    args, kwargs, _ = _with_state((), example)
+    return call(*args, **kwargs)
+
+
+@contextmanager
+def _blaming_the_example(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise UsageError(f"{name} fails on its example: {one_line(error)}") from error
+
+
+def _made_repeatable(
+    name: str, call: Function, owner: Any, examples: list[Example], surroundings: Surroundings
+) -> tuple[Function, Trait]:
+    """`call`, made to start each time from the state that it is in now, and what it showed."""
+    for example in examples:
+        args, kwargs, _ = _with_state((), example)
+        with _blaming_the_example(name), surroundings.watching(owner, (args, kwargs)):
+            output = call(*args, **kwargs)
+        surroundings.restore()
+        vetting.require_reachable_output(name, output)
+
+    def from_the_start(*args: Any, **kwargs: Any) -> Any:
+        surroundings.reset()
+        return call(*args, **kwargs)
+
+    repeatable = from_the_start if surroundings.is_changed_by_calls else call
+    traits = Trait.NONE
+    for example in examples:
+        run = partial(_call_on_copy, repeatable, example)
+        with _blaming_the_example(name):
+            traits |= Trait.COMPILES if compiles(run) else Trait.NONE
+        with running_eagerly():
+            vetting.require_repeatable(name, run, surroundings)
+    return repeatable, traits

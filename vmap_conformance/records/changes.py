@@ -6,7 +6,8 @@ from enum import StrEnum
 from itertools import groupby
 from typing import NamedTuple
 
-from vmap_conformance.records.result import CHECK_NAMES, Key, Status, Verdict, Verdicts
+from vmap_conformance.records.check_names import rank_of
+from vmap_conformance.records.result import Key, Status, Verdict, Verdicts
 
 
 class Kind(StrEnum):
@@ -52,9 +53,7 @@ def changes_between(before: Verdicts, after: Verdicts) -> list[Change]:
 
 def in_report_order(changes: Iterable[Change]) -> list[Change]:
     kinds = list(Kind)
-    return sorted(
-        changes, key=lambda c: (kinds.index(c.kind), c.key.op, CHECK_NAMES.index(c.key.check))
-    )
+    return sorted(changes, key=lambda c: (kinds.index(c.kind), c.key.op, rank_of(c.key.check)))
 
 
 class Group(NamedTuple):

@@ -7,8 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from vmap_conformance.errors import UsageError, unknown
+from vmap_conformance.records.check_names import in_order, require_check
 from vmap_conformance.records.result import (
-    CHECK_NAMES,
     Grid,
     Key,
     Status,
@@ -82,8 +82,7 @@ def _parse_entry(text: str) -> tuple[Verdict, Sequence[str]]:
     if status.lower() not in _STATUSES:
         raise unknown("status", status[:60], _STATUSES)
     for check in checks:
-        if check not in CHECK_NAMES:
-            raise unknown("check", check[:60], CHECK_NAMES)
+        require_check(check)
     # Only an overload, such as aten::add.Tensor, has capitals of its own.
     codes = [code if "." in code else code.lower() for code in codes]
     return Verdict(_STATUSES[status.lower()], " ".join(sorted(codes))), checks
@@ -97,7 +96,7 @@ def render(verdicts: Verdicts, own_ops: bool = False) -> str:
     for op in sorted(stanzas):
         lines += ["", f"[{op}]"]
         for verdict in sorted(stanzas[op], key=lambda v: (-v.status.severity, v.reason)):
-            checks = sorted(stanzas[op][verdict], key=CHECK_NAMES.index)
+            checks = in_order(stanzas[op][verdict])
             lines.append(f"{verdict}: {' '.join(checks)}")
     return "\n".join(lines) + "\n"
 

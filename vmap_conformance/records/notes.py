@@ -1,12 +1,12 @@
 """Notes that people keep beside the expect files. `update` never touches them."""
 
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
 
-from vmap_conformance.errors import unknown
-from vmap_conformance.records.result import CHECK_NAMES, Key
+from vmap_conformance.errors import UsageError
+from vmap_conformance.records.check_names import matching
+from vmap_conformance.records.result import Key
 from vmap_conformance.records.stanzas import read_lines
 
 FILE_NAME = "notes.txt"
@@ -33,9 +33,10 @@ def read_notes(folder: Path) -> Notes:
         if line.heading is None or not patterns.split() or not text.strip():
             raise line.error(f"expected `checks: note` under an [op], found {line.text[:60]!r}")
         for pattern in patterns.lower().split():
-            checks = [check for check in CHECK_NAMES if fnmatchcase(check, pattern)]
-            if not checks:
-                raise line.error(unknown("check", pattern[:60], CHECK_NAMES))
+            try:
+                checks = matching(pattern)
+            except UsageError as cause:
+                raise line.error(cause) from None
             for op, check in product(line.heading.lower().split(), checks):
                 if notes.setdefault(op, {}).setdefault(check, text.strip()) != text.strip():
                     raise line.error(f"duplicate note for {check} of {op}")

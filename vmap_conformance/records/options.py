@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 
 from vmap_conformance.errors import UsageError, unknown
-from vmap_conformance.records.result import CHECK_NAMES
-from vmap_conformance.records.run_log import parse_shard
+from vmap_conformance.records.check_names import select_checks
+from vmap_conformance.records.run_log import DEFAULT_BACKEND, parse_shard
 from vmap_conformance.records.target import (
     DEFAULT_DTYPE,
     DTYPES,
@@ -39,6 +39,7 @@ class Options:
     expected: str | None = None
     log: str | None = None
     resume: bool = False
+    compile_backend: str = DEFAULT_BACKEND
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -56,7 +57,7 @@ class Options:
         self.selected_checks()
 
     def selected_checks(self) -> list[str]:
-        return select("check", self.checks, CHECK_NAMES)
+        return select_checks(self.checks)
 
     def target(self) -> Target:
         device_type = self.device.partition(":")[0]
@@ -69,7 +70,8 @@ class Options:
         for field in fields(self):
             value = getattr(self, field.name)
             if field.name not in left_out and value != field.default:
-                words += [prefix + field.name, *([] if value is True else [str(value)])]
+                flag = prefix + field.name.replace("_", "-")
+                words += [flag, *([] if value is True else [str(value)])]
         return "".join(f" {shlex.quote(word)}" for word in words)
 
 

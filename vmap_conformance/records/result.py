@@ -1,29 +1,10 @@
 """Statuses, and the result of one op under one check."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-CHECK_NAMES = (
-    "vmap",
-    "vmap_nested",
-    "vmap_empty",
-    "vmap_inplace",
-    "vmap_random",
-    "vmap_errors",
-    "vmap_dtypes",
-    "grad",
-    "jvp",
-    "jacrev",
-    "jacfwd",
-    "vmap_grad",
-    "vmap_jvp",
-    "grad_vmap",
-    "hessian",
-    "jacfwd_jacfwd",
-    "jacrev_jacfwd",
-    "jacrev_jacrev",
-)
+from vmap_conformance.records.check_names import require_check
 
 
 class Status(StrEnum):
@@ -105,6 +86,9 @@ class Result:
     case: str = ""  # the first case that earned the status
     detail: str = ""  # what happened in that case
     seconds: float = 0.0
+    sample: str = ""  # the key of that case's sample, by which it can be pinned
+    # By code, the cases in which a difference was excused or an oracle was missing.
+    excused: dict[str, int] = field(default_factory=dict)
 
     @property
     def key(self) -> Key:
@@ -122,13 +106,16 @@ class Result:
     def from_json(cls, fields: dict[str, Any]) -> "Result":
         known = {k: v for k, v in fields.items() if k in cls.__annotations__}
         for name, value in known.items():
-            kind = {Status: str, float: int | float}.get(cls.__annotations__[name])
+            kind = {Status: str, float: int | float, dict[str, int]: dict}.get(
+                cls.__annotations__[name]
+            )
             if not isinstance(value, kind or cls.__annotations__[name]):
                 raise ValueError(f"{name!r} cannot be {value!r}")
         if not is_op_name(fields["op"]):
             raise ValueError(f"{fields['op']!r} is no name for an op")
         if not fields["reason"].isprintable():
             raise ValueError(f"{fields['reason']!r} is no reason")
-        if fields["check"] not in CHECK_NAMES:
-            raise ValueError(f"unknown check {fields['check']!r}")
+        if any(type(count) is not int for count in known.get("excused", {}).values()):
+            raise ValueError(f"'excused' cannot be {known['excused']!r}")
+        require_check(fields["check"])
         return cls(**{**known, "status": Status(fields["status"])})

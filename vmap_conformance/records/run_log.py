@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from vmap_conformance.errors import UsageError
-from vmap_conformance.records.result import CHECK_NAMES, Key, Result, Verdicts
+from vmap_conformance.records.check_names import DEFAULT_CHECKS
+from vmap_conformance.records.result import Key, Result, Verdicts
 from vmap_conformance.records.target import Target
 
 FORMAT = 1
 MAX_BYTES = 256 * 2**20
+DEFAULT_BACKEND = "aot_eager"
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Header:
     own_ops: bool = False
     total_ops: int = 0  # in the whole list, selected or not
     shard: str | None = None
+    compile_backend: str = DEFAULT_BACKEND
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -56,7 +59,7 @@ class Run:
     def existing_ops(self) -> set[str] | None:
         """Every op of the list, if the run was complete enough to tell."""
         ops = {key.op for key in self.results}
-        is_whole = len(self.results) == len(ops) * len(CHECK_NAMES)
+        is_whole = all((op, check) in self.results for op in ops for check in DEFAULT_CHECKS)
         return ops if is_whole and len(ops) == self.header.total_ops else None
 
 

@@ -1,1 +1,1 @@
-"""Results, written for people."""
+"""Formats records for people. Nothing here runs an op."""

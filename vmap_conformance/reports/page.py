@@ -6,7 +6,7 @@ from collections import Counter
 from functools import cache
 from pathlib import Path
 
-from vmap_conformance.records.result import CHECK_NAMES, Status
+from vmap_conformance.records.result import Status
 from vmap_conformance.reports.table import Row, Table
 
 _ASSETS = Path(__file__).with_name("assets")
@@ -32,7 +32,7 @@ def as_html(table: Table) -> str:
 
 def _page_data(table: Table) -> dict[str, object]:
     """Each distinct cell once, and for each target a grid of indices into those."""
-    checks = [c for c in CHECK_NAMES if any(c in totals for totals in table.totals.values())]
+    checks = table.checks
     cells: dict[tuple[str, str, str], int] = {}
 
     @cache
@@ -49,7 +49,7 @@ def _page_data(table: Table) -> dict[str, object]:
 
 def as_svg(table: Table) -> str:
     """A stacked bar per check, with a panel per target and the number of faults beside it."""
-    checks = [c for c in CHECK_NAMES if any(c in totals for totals in table.totals.values())]
+    checks = table.checks
     left, panel, bar, top, row = 120, 350, 270, 66, 20
     width, height = max(left + panel * len(table.totals), 760), top + row * len(checks) + 8
     parts = [f'<rect width="{width}" height="{height}" fill="#fff"/>']

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -12,9 +12,10 @@ from functools import cache
 from typing import NamedTuple
 
 from vmap_conformance.errors import UsageError
+from vmap_conformance.records.check_names import in_order, select_checks
 from vmap_conformance.records.notes import read_notes
 from vmap_conformance.records.options import select
-from vmap_conformance.records.result import CHECK_NAMES, Status, Verdict
+from vmap_conformance.records.result import Status, Verdict
 from vmap_conformance.records.store import Store
 from vmap_conformance.records.target import Target
 
@@ -39,6 +40,10 @@ class Table:
     # Taken before any filter on statuses, so that denominators stay true.
     totals: dict[Target, dict[str, Counter[Status]]]
 
+    @property
+    def checks(self) -> list[str]:
+        return in_order(check for totals in self.totals.values() for check in totals)
+
     @classmethod
     def load(
         cls,
@@ -51,7 +56,8 @@ class Table:
         """The filters are comma-separated names and globs."""
         grids = store.grids(_select_targets(store, targets))
         chosen_ops = select("op", ops, sorted({op for grid in grids.values() for op in grid}))
-        chosen_checks = select("check", checks, CHECK_NAMES)
+        recorded = {check for grid in grids.values() for row in grid.values() for check in row}
+        chosen_checks = select_checks(checks, in_order(recorded))
         chosen_statuses = select("status", statuses, [status.value for status in Status])
         notes = read_notes(store.folder)
 
@@ -82,11 +88,11 @@ class Table:
 
 
 def _count(rows: Iterable[Row]) -> dict[str, Counter[Status]]:
-    counts: dict[str, Counter[Status]] = {check: Counter() for check in CHECK_NAMES}
+    counts: dict[str, Counter[Status]] = defaultdict(Counter)
     for row, times in Counter(rows).items():
         for cell in row:
             counts[cell.check][cell.status] += times
-    return {check: count for check, count in counts.items() if count}
+    return {check: counts[check] for check in in_order(counts)}
 
 
 def _select_targets(store: Store, patterns: str | None) -> list[Target]:

@@ -6,13 +6,9 @@ from pathlib import Path
 
 from vmap_conformance.records.changes import Change, grouped
 from vmap_conformance.records.result import Key, Result, Status, Verdict
+from vmap_conformance.text import plural, printable
 
 _MAX_WITH_EVIDENCE = 25
-
-
-def printable(text: str) -> str:
-    """Escapes what a terminal would take for a command."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def evidence(result: Result) -> list[str]:
@@ -55,7 +51,3 @@ def update_ending(path: Path, found: Sequence[Change] | None, dry_run: bool) -> 
     if not found:
         return f"{path} is up to date."
     return f"{'Would write' if dry_run else 'Wrote'} {plural(len(found), 'change')} to {path}."
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"

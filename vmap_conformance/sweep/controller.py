@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from vmap_conformance.errors import HarnessError, UsageError
+from vmap_conformance.errors import HarnessError, UsageError, from_record
 from vmap_conformance.records import run_log
 from vmap_conformance.records.changes import Change
 from vmap_conformance.records.options import Options
@@ -45,9 +45,8 @@ class Controller:
             self._ledgers[suite] = Ledger(self.options, store, self.accept)
         return self._ledgers[suite]
 
-    def add_failure(self, message: str) -> None:
-        status, _, cause = message.removeprefix("vmap-conformance ").partition(": ")
-        error = UsageError(cause) if status == str(UsageError.exit_status) else HarnessError(cause)
+    def add_failure(self, record: dict[str, Any]) -> None:
+        error = from_record(record)
         if all(str(error) != str(known) for known in self.failures):
             self.failures.append(error)
 
@@ -56,7 +55,7 @@ class Controller:
         message: dict[str, Any] = report.vmap_conformance
         if "failure" in message:
             self.add_failure(message["failure"])
-            report.outcome, report.longrepr = "failed", message["failure"].partition(": ")[2]
+            report.outcome, report.longrepr = "failed", message["failure"]["cause"]
             return
         ledger = self.ledger(message["suite"], message["expected"])
         if "done" in message:

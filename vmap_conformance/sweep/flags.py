@@ -14,12 +14,12 @@ class Flag(NamedTuple):
     @property
     def field(self) -> str:
         """The field of `Options` that it sets."""
-        return f"{self.name}s" if self.repeatable else self.name
+        return f"{self.name}s" if self.repeatable else self.name.replace("-", "_")
 
 
 FLAGS = (
     Flag("ops", "A,B", "Names or globs of the ops to run."),
-    Flag("checks", "A,B", "Names or globs of the checks to run."),
+    Flag("checks", "A,B", "Checks to run: names, globs, or stacks such as grad_vmap_hessian."),
     Flag("dtype", "DTYPE", "Default: float64, or the nearest that an op has."),
     Flag("device", "DEVICE", "Default: cpu."),
     Flag("seed", "N", "Seed of the data. Default: 0.", int),
@@ -27,6 +27,7 @@ FLAGS = (
     Flag("rules", None, "Turn batch_rules on, and use their expect files."),
     Flag("thorough", None, "Run every sample under every layout, over two seeds."),
     Flag("api", "API", "torch.func (the default), or functorch for its legacy entry points."),
+    Flag("compile-backend", "NAME", "The backend of the `compile` step. Default: aot_eager."),
     Flag("import", "MODULE", "Import this in every worker first. Repeatable.", repeatable=True),
     Flag("db", "MODULE:ATTR", "Sweep this list of ops instead of torch's."),
     Flag("shard", "I/N", "Run the Ith of N parts of about equal cost."),

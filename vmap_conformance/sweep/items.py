@@ -11,15 +11,15 @@ from typing import Any
 
 import pytest
 
-from vmap_conformance.errors import HarnessError, UsageError
+from vmap_conformance.errors import HarnessError, UsageError, as_record
+from vmap_conformance.evaluation.session import Session
+from vmap_conformance.isolation.lifetime import die_with_parent
+from vmap_conformance.isolation.sandbox import Sandbox
 from vmap_conformance.records.options import Options, select
 from vmap_conformance.records.result import Key
 from vmap_conformance.records.run_log import parse_shard
-from vmap_conformance.runner.lifetime import die_with_parent
-from vmap_conformance.runner.sandbox import Sandbox
-from vmap_conformance.runner.session import Session
 from vmap_conformance.sweep import costs, handshake
-from vmap_conformance.sweep.plugin import MESSAGE, controller_of, options_of
+from vmap_conformance.sweep.state import MESSAGE, controller_of, options_of
 from vmap_conformance.sweep.suite import Suite
 
 
@@ -33,8 +33,8 @@ class SuiteCollector(pytest.Collector):
         try:
             return list(self._tests())
         except (UsageError, HarnessError) as error:
-            message = f"vmap-conformance {error.exit_status}: {error}"
-            raise self.CollectError(message) from None
+            self.stash[MESSAGE] = {"failure": as_record(error)}
+            raise self.CollectError(f"vmap-conformance: {error}") from None
 
     def _tests(self) -> Iterator["ConformanceTest"]:
         options, self.done = options_of(self.config), self._already_done()
@@ -50,6 +50,7 @@ class SuiteCollector(pytest.Collector):
         gc.freeze()  # else every collection walks torch's million objects
         self.config.add_cleanup(_thaw)
         checks = options.selected_checks()
+        self.sandbox.require_runnable(checks)
         for key in (Key(op, check) for op in costs.in_running_order(ops) for check in checks):
             yield ConformanceTest.from_parent(self, name=f"{key.op}-{key.check}", key=key)
 
@@ -101,7 +102,7 @@ class ConformanceTest(pytest.Item):
         try:
             message["result"] = self.parent.sandbox.result(*self.key).to_json()
         except (UsageError, HarnessError) as error:
-            message["failure"] = f"vmap-conformance {error.exit_status}: {error}"
+            message["failure"] = as_record(error)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name

@@ -28,6 +28,7 @@ class Ledger:
             bool(store.own_ops),
             0,
             options.shard,
+            options.compile_backend,
         )
         if accept:
             store.require_updatable(self.target)

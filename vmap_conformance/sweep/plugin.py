@@ -1,21 +1,14 @@
 """The pytest plugin. Every test run loads it, so it imports little until a suite is met."""
 
-import os
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 from vmap_conformance.errors import UsageError
 from vmap_conformance.sweep.flags import FLAGS
+from vmap_conformance.sweep.state import CONTROLLER, MESSAGE, controller_of
 from vmap_conformance.sweep.suite import Suite
-
-if TYPE_CHECKING:
-    from vmap_conformance.records.options import Options
-    from vmap_conformance.sweep.controller import Controller
-
-CONTROLLER = pytest.StashKey["Controller"]()
-MESSAGE = pytest.StashKey[dict[str, Any]]()  # what a test tells the controller
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -25,23 +18,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         if flag.metavar is None or flag.repeatable:
             kind = {**kind, "action": "append"} if flag.repeatable else {"action": "store_true"}
         group.addoption(f"--vmap-{flag.name}", dest=f"vmap_{flag.field}", help=flag.help, **kind)
-
-
-def options_of(config: pytest.Config) -> "Options":
-    from vmap_conformance.records.options import Options
-
-    given = {flag.field: config.getoption(f"vmap_{flag.field}") for flag in FLAGS}
-    return Options(**{field: value for field, value in given.items() if value is not None})
-
-
-def controller_of(config: pytest.Config) -> "Controller":
-    if CONTROLLER not in config.stash:
-        from vmap_conformance.sweep.controller import Controller
-
-        # expecttest itself accepts on any value, even 0.
-        accept = os.environ.get("EXPECTTEST_ACCEPT", "").lower() not in ("", "0", "false", "no")
-        config.stash[CONTROLLER] = Controller(options_of(config), accept)
-    return config.stash[CONTROLLER]
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -73,6 +49,14 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
     return report
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
+    report = yield
+    if MESSAGE in collector.stash:
+        report.vmap_conformance = collector.stash[MESSAGE]
+    return report
+
+
 class _ControllerHooks:
     """Workers only observe. Comparing and writing happen here, so they need no shared folder."""
 
@@ -87,8 +71,8 @@ class _ControllerHooks:
         node.workerinput["vmap_conformance"] = introduce(controller.done if controller else ())
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed and report.longreprtext.startswith("vmap-conformance "):
-            controller_of(self._config).add_failure(report.longreprtext)
+        if hasattr(report, "vmap_conformance"):
+            controller_of(self._config).add_failure(report.vmap_conformance["failure"])
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

@@ -1,0 +1,32 @@
+"""What the runner skips or shares must not change a verdict."""
+
+import pytest
+import torch
+
+from vmap_conformance.checks.case import Setting
+from vmap_conformance.checks.registry import check_named
+from vmap_conformance.judge.compare import Tolerance, difference
+from vmap_conformance.judge.references import References
+
+
+@pytest.mark.parametrize("check", ["vmap", "vmap_empty", "vmap_errors", "vmap_grad", "vmap_jvp"])
+def test_trials_that_share_a_loop_would_each_get_the_same(evaluator_for, check):
+    pool = evaluator_for("linalg.cross").pools[0].around("0")
+    firsts, shared = {}, 0
+    for case in check_named(check).cases(pool):
+        trial = check_named(check).trial(case, Setting(torch.func, 0))
+        own = References(trial).plain
+        first = firsts.setdefault((case.sample, trial.loop_key), own)
+        shared += first is not own
+        assert type(first.error) is type(own.error)
+        assert own.error or not difference(own.value, first.value, Tolerance(0, 0))
+    assert shared
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="a fault of 2.13")
+def test_stopping_at_a_fault_skips_only_what_follows_one(evaluator_for):
+    faulty, sound = evaluator_for("index_fill"), evaluator_for("sin")
+    cut = faulty.result("vmap", until_fault=True)
+    assert cut.status.is_fault
+    assert cut.cases < faulty.result("vmap").cases
+    assert sound.result("vmap", until_fault=True).cases == sound.result("vmap").cases

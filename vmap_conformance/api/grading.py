@@ -1,0 +1,64 @@
+"""Decides whether one result makes a user's report fail."""
+
+from vmap_conformance.api.report import ReportEntry
+from vmap_conformance.evaluation.evaluator import Evaluator
+from vmap_conformance.evaluation.tally import Tally
+from vmap_conformance.explain.explanation import explain_examined, rules_of
+from vmap_conformance.judge import limitations
+from vmap_conformance.records.result import Result, Status
+from vmap_conformance.text import printable
+
+# These make up inputs unlike the example: no lanes, invalid shapes, other dtypes. Many of torch's
+# own rules fail on them, which a function that has no rule of its own cannot help.
+_BEYOND_THE_EXAMPLE = ("vmap_empty", "vmap_errors", "vmap_dtypes")
+_WORKS = (Status.PASS, Status.FALLBACK)
+
+
+def grade(
+    evaluator: Evaluator, name: str, was_named: bool, is_required: bool, allow_fallback: bool
+) -> ReportEntry:
+    result, tally = evaluator.examine(name)
+    explanation = explain_examined(evaluator, result, tally)
+    is_limitation = not limitations.CODES.isdisjoint(result.reason.split())
+    if result.status.is_fault and name in _BEYOND_THE_EXAMPLE and not was_named:
+        is_limitation = "vmap" not in rules_of(evaluator.pools[0].own[0])
+    objection = _fails_on_the_plain_call(result, tally) if is_required else ""
+    if name == "vmap" and not objection:
+        objection = _refuses_every_layout(tally)
+    is_slow = result.status is Status.FALLBACK and not allow_fallback
+    return ReportEntry(
+        name,
+        result.status,
+        result.reason,
+        result.cases,
+        result.detail,
+        str(explanation) + (printable(f"\n  fails   {objection}") if objection else ""),
+        explanation.script,
+        is_limitation,
+        fails=is_slow or bool(objection) or (result.status.is_fault and not is_limitation),
+        is_conclusive=tally.compared_the_example,
+        excused=result.excused,
+    )
+
+
+def _fails_on_the_plain_call(result: Result, tally: Tally) -> str:
+    plain = [(status, detail) for case, status, detail in tally.on_own_samples if case.is_plain]
+    # Such checks as vmap_errors have no plain call, and must work as a whole.
+    plain = plain or [(result.status, result.detail or result.reason)]
+    status, detail = max(plain, key=lambda pair: pair[0].severity)
+    if status is Status.UNTESTED and any(
+        case.focus and part in _WORKS for case, part, _ in tally.on_own_samples
+    ):
+        return ""  # one entry spoiled the whole, but a closer look compared the others
+    return "" if status in _WORKS else f"it is required, and the plain call is {status}: {detail}"
+
+
+def _refuses_every_layout(tally: Tally) -> str:
+    """Batching a module's state alone does not count: that is no vmap over the user's data."""
+    statuses = {
+        status
+        for case, status, _ in tally.on_own_samples
+        if case.sample.eager.outputs and case.batches_an_argument
+    }
+    is_refused = statuses - {Status.UNTESTED} == {Status.UNSUPPORTED}
+    return "vmap refuses every layout that batches the example" if is_refused else ""

@@ -1,0 +1,1 @@
+"""Watches the transforms of a running program."""

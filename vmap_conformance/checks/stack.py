@@ -1,0 +1,254 @@
+"""Builds the trial for any stack of transforms, from the op outwards."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vmap_conformance.batching.layout import Layout, batch_sample
+from vmap_conformance.checks.case import Case, Promise, Setting, Trial
+from vmap_conformance.ops.quirks import Trait
+from vmap_conformance.ops.seeding import generator_from
+from vmap_conformance.transforms import forms, steps
+from vmap_conformance.transforms.steps import Step
+
+_DIRECTIONS = 2
+_PROJECTIONS = 2
+_MODES = {
+    **dict.fromkeys(["grad", "vjp", "backward", "jacrev"], ("reverse",)),
+    **dict.fromkeys(["jvp", "linearize", "jacfwd"], ("forward",)),
+    "hessian": ("forward", "reverse"),
+}
+_GRADIENTS = frozenset(["grad", "vjp", "backward"])
+JACOBIANS = frozenset(["jacrev", "jacfwd", "hessian"])
+
+
+@dataclass(frozen=True)
+class Stack:
+    names: tuple[str, ...]  # of its steps, outermost first
+
+    @cached_property
+    def modes(self) -> tuple[str, ...]:
+        return tuple(mode for name in self.names for mode in _MODES.get(name, ()))
+
+    @property
+    def levels(self) -> int:
+        """Of vmap."""
+        return self.names.count("vmap")
+
+    @property
+    def has_vmap_under_a_derivative(self) -> bool:
+        first = next((i for i, name in enumerate(self.names) if name in _MODES), len(self.names))
+        return "vmap" in self.names[first:]
+
+    def build(self, case: Case, setting: Setting) -> Trial:
+        builder = _Builder(self, case, setting)
+        for name in reversed(self.names):
+            builder.wrap_in(name)
+        # Finite differences need few inputs, which a batch has only once it is projected.
+        has_numbers = bool(self.modes) and (case.projected or not case.layouts)
+        loop_is_reusable = case.layouts and not (case.projected or self.has_vmap_under_a_derivative)
+        return Trial(
+            case,
+            builder.layers,
+            builder.inputs,
+            Promise.DERIVATIVE if has_numbers else Promise.EQUALS,
+            self.modes,
+            not case.projected and not _GRADIENTS.intersection(self.names),
+            len(self.modes) == 1 and bool(JACOBIANS.intersection(self.names)),
+            builder.compile_step,
+            shared_as=(len(self.modes), case) if JACOBIANS.issuperset(self.names) else None,
+            loop_key=case.as_a_loop_sees_it if loop_is_reusable else None,
+        )
+
+
+def vmap_step(
+    setting: Setting, layout: Layout, randomness: str | None, more_dims: Sequence[int | None] = ()
+) -> Step:
+    in_dims = (*layout.in_dims, *more_dims)
+    extras = {"chunk_size": layout.chunk_size, "randomness": randomness}
+    return steps.vmap(setting.api, in_dims, layout.out_dim, **extras)
+
+
+def around_op(case: Case) -> list[Step]:
+    """The innermost steps: what makes a random op repeatable, and autocast."""
+    op, layers = case.sample.op, []
+    device = op.device.partition(":")[0]
+    if case.sample.eager.draws:
+        own = {"generators": op.generators} if op.generators else {}
+        layers.append(Step.shared(forms.seeded, device=device, **own))
+    if case.autocast:
+        layers.append(Step.shared(forms.autocast, device=device))
+    return layers
+
+
+class _Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def batched(self, dim: int | None, size: int) -> "_Spec":
+        if dim is None:
+            return self
+        dim %= len(self.shape) + 1
+        return _Spec((*self.shape[:dim], size, *self.shape[dim:]), self.dtype)
+
+
+def _specs(tensors: Sequence[Tensor]) -> list[_Spec]:
+    return [_Spec(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
+
+
+class _Builder:
+    """Describes the function built so far. Each step wraps it, and may append arguments to it."""
+
+    def __init__(self, stack: Stack, case: Case, setting: Setting) -> None:
+        self.layers = around_op(case)
+        self.inputs = batch_sample(case.sample, case.layouts)  # as the whole stack takes them
+        self.compile_step: Step | None = None
+        self._stack, self._case, self._setting, self._api = stack, case, setting, setting.api
+        self._outer_layouts = list(case.layouts)  # of the vmaps that are still to come
+        self._arguments = _specs(case.sample.tensors)
+        self._outputs = _specs(case.sample.eager.outputs)
+        self._argnums = case.wrt
+        self._appended_dims: list[int | None] = []  # on which outer vmaps batch those arguments
+        self._returns_flat_tuple = True
+        self._is_differentiated = False
+        # A seeded op gives each turn of the loop the same numbers, as "same" does to each lane.
+        self._randomness = "same" if case.sample.eager.draws else None
+        if case.focus:
+            self._wrap(Step.shared(forms.only, masks=case.focus.outputs))
+        if stack.has_vmap_under_a_derivative and Trait.ADDRESSES_STORAGE in case.sample.op.traits:
+            self.layers.append(Step(None, partial(forms.with_own_cotangents)))
+
+    def wrap_in(self, name: str) -> None:
+        if name in _MODES and not self._is_differentiated:
+            self._narrow(for_a_gradient=name in _GRADIENTS)
+            self._is_differentiated = True
+        match name:
+            case "vmap":
+                self._vmap(self._outer_layouts.pop())
+            case "grad" | "vjp" | "backward":
+                self._reverse(name)
+            case "jvp" | "linearize":
+                self._forward(name)
+            case "jacrev" | "jacfwd" | "hessian":
+                self._jacobian(name)
+            case "functionalize":
+                self._wrap(steps.functionalize(self._api))
+            case "compile":
+                self.compile_step = steps.compiled(self._setting.compile_backend)
+                self._wrap(self.compile_step)
+
+    def _wrap(self, *layers: Step) -> None:
+        self.layers[:0] = layers
+
+    def _vmap(self, layout: Layout) -> None:
+        self._wrap(vmap_step(self._setting, layout, self._randomness, self._appended_dims))
+        dims = (*layout.in_dims, *self._appended_dims)
+        self._arguments = [x.batched(dim, layout.size) for x, dim in zip(self._arguments, dims)]
+        self._outputs = [y.batched(layout.out_dim, layout.size) for y in self._outputs]
+
+    def _reverse(self, name: str) -> None:
+        if name == "vjp":
+            self._wrap(*steps.vjp(self._api, self._argnums, self._append_cotangents()))
+        else:
+            if self._outputs:  # else `_narrow` has made it a scalar already
+                self._wrap(Step.shared(forms.weighted_sum, count=self._append_cotangents()))
+            real = self._api.grad if name == "grad" else forms.autograd_jacobian
+            self._wrap(steps.jacobian(real, self._argnums))
+        self._outputs, self._returns_flat_tuple = self._varied, True
+
+    def _forward(self, name: str) -> None:
+        # Reverse mode shares no formula with forward mode, but costs a pass for each output.
+        is_small = self._case.projected or not self._case.layouts
+        reference = forms.reverse_jvp if is_small else forms.forward_ad_jvp
+        real = self._api.jvp if name == "jvp" else steps.linearized_jvp(self._api)
+        self._append_vectors(self._varied)
+        self._wrap(steps.jvp(real, self._argnums, reference))
+        self._outputs, self._returns_flat_tuple = 2 * self._outputs, False
+
+    def _jacobian(self, name: str) -> None:
+        real = getattr(self._api, name)
+        options: dict[str, object] = {}
+        if name == "jacfwd" and self._randomness:
+            options["randomness"] = self._randomness
+        if any(x.dtype.is_complex for x in self._arguments):
+            real, options = forms.by_some_arguments, {"transform": real, **options}
+        layers = [steps.jacobian(real, self._argnums, **options)]
+        layers += [steps.jacobian(None, self._argnums)] * (name == "hessian")
+        self._wrap(*layers)
+        for _ in layers:
+            pairs = ((y, x) for y in self._outputs for x in self._varied)
+            self._outputs = [_Spec(y.shape + x.shape, y.dtype) for y, x in pairs]
+        self._returns_flat_tuple = False
+
+    def _narrow(self, for_a_gradient: bool) -> None:
+        """Leaves few enough inputs and outputs for a Jacobian and for finite differences."""
+        case = self._case
+        if not case.projected and (case.layouts or not for_a_gradient):
+            return
+        if case.projected:
+            self._move_along_directions()
+        if not case.sample.has_finite_outputs:
+            self._wrap(Step.shared(forms.finite_part))
+        if len(self._stack.modes) > 2:
+            self._wrap(Step.shared(forms.curved, scale=case.output_scale or 1.0))
+        innermost = next(name for name in reversed(self._stack.names) if name in _MODES)
+        is_scalar = innermost in ("grad", "backward") and not self._outer_layouts
+        rows = () if is_scalar else (_PROJECTIONS,)
+        columns = sum(torch.Size(y.shape).numel() for y in self._outputs)
+        self._wrap(Step.shared(forms.onto, weights=self._draw((*rows, columns), self._widest)))
+        self._outputs = [] if is_scalar else [_Spec(rows, self._widest)]
+        self._returns_flat_tuple = False
+
+    def _move_along_directions(self) -> None:
+        directions = {}
+        for i, x in zip(self._argnums, self._varied):
+            parts = (2,) if x.dtype.is_complex else ()
+            directions[i] = self._draw((*x.shape, *parts, _DIRECTIONS), self._widest)
+        focus = self._case.focus
+        masks = {"masks": focus.inputs} if focus and focus.inputs else {}
+        self._wrap(Step.shared(forms.along, directions=directions, **masks))
+        self._argnums = (len(self.inputs),)
+        distances = torch.zeros(_DIRECTIONS, dtype=self._widest, device=self._case.sample.op.device)
+        self._append(distances, _Spec((_DIRECTIONS,), self._widest), None)
+
+    def _append_cotangents(self) -> int:
+        if not self._returns_flat_tuple:
+            self._wrap(Step.shared(forms.flat))
+        self._append_vectors(self._outputs)
+        return len(self._outputs)
+
+    def _append_vectors(self, specs: Sequence[_Spec]) -> None:
+        """Each lane gets its own, since a shared tangent or cotangent hides a mix-up of lanes."""
+        is_shared = self._case.shared_vectors
+        lanes = () if is_shared else tuple(layout.size for layout in self._outer_layouts)
+        for spec in specs:
+            vector = self._draw((*lanes, *spec.shape), spec.dtype)
+            self._append(vector, spec, None if is_shared else 0)
+
+    def _append(self, tensor: Tensor, spec: _Spec, dim: int | None) -> None:
+        self.inputs.append(tensor)
+        self._arguments.append(spec)
+        self._appended_dims.append(dim)
+
+    def _draw(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        wide = torch.complex128 if dtype.is_complex else torch.float64
+        values = torch.rand(tuple(shape), generator=self._generator, dtype=wide)
+        return (2 * values - 0.75).to(self._case.sample.op.device, dtype)
+
+    @cached_property
+    def _generator(self) -> torch.Generator:
+        sample = self._case.sample
+        return generator_from(self._setting.seed, sample.op.name, sample.label, self._case.wrt)
+
+    @property
+    def _varied(self) -> list[_Spec]:
+        return [self._arguments[i] for i in self._argnums]
+
+    @property
+    def _widest(self) -> torch.dtype:
+        """Projections are in float64 where there is one, so that they add no error of their own."""
+        return torch.float32 if self._case.sample.op.device.startswith("mps") else torch.float64

@@ -1,0 +1,1 @@
+"""Shrinks a fault, says what makes it pass, and writes its script."""

@@ -1,1 +1,0 @@
-"""Looking at a running program, and at the installed torch."""

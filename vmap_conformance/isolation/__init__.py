@@ -1,0 +1,1 @@
+"""The child process that evaluates ops, and what its death means."""

@@ -1,0 +1,218 @@
+"""Evaluates in a child process, so that a crash or a hang costs one result and no more."""
+
+import faulthandler
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from vmap_conformance.errors import HarnessError, UsageError
+from vmap_conformance.evaluation.session import Session
+from vmap_conformance.isolation.breadcrumb import Breadcrumb
+from vmap_conformance.isolation.lifetime import die_with_parent
+from vmap_conformance.records.check_names import DEFAULT_CHECKS
+from vmap_conformance.records.result import Result, Status
+
+START_METHOD_VARIABLE = "VMAP_CONFORMANCE_START_METHOD"
+_MAX_CRASHING_PROBES = 50
+_OPS_PER_FORK = 25  # so that whatever an op leaks is soon given back
+_START_TIMEOUT = 600
+
+T = TypeVar("T")
+Task = Callable[[Session, str, str], T]  # given an op and a check
+
+
+class _Death(NamedTuple):
+    status: Status
+    detail: str
+
+
+class Sandbox:
+    """One child serves op after op, since a new one must fault in its memory and warm up.
+
+    Where a fork makes it cheap, a fault counts only if a child that ran no other op shows it.
+    """
+
+    def __init__(self, session: Session, make_session: Callable[[], Session]) -> None:
+        """`make_session` must pickle: a spawned child calls it to get its own."""
+        self._session = session
+        self._forks = _start_method(session.options.device) == "fork"
+        self._context: Any = multiprocessing.get_context("fork" if self._forks else "spawn")
+        self._source = session if self._forks else make_session
+        self._crumb = Breadcrumb(self._context)
+        self._child: Any = None
+        self._op = ""
+        self._earlier_ops = 0  # that the child has served
+        self._deadly_probes: set[str] = set()
+
+    def __enter__(self) -> "Sandbox":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def require_runnable(self, checks: Iterable[str]) -> None:
+        """Raises UsageError for a stack that this torch cannot run on any op."""
+        for check in checks:
+            if check not in DEFAULT_CHECKS:
+                self._ask(Session.require_runnable, "", check)
+
+    def result(self, op: str, check: str) -> Result:
+        return self.run(Session.result, op, check, partial(Session.result, until_fault=True))
+
+    def run(
+        self, task: Task[T], op: str, check: str, until_fault: Task[T] | None = None
+    ) -> T | Result:
+        """What the task returns, or the result that its crash or hang amounts to.
+
+        `until_fault` does the task up to its first fault, for a child whose faults do not count.
+        """
+        if op != self._op:
+            self._turn_to(op)
+        first_death = ""
+        while True:
+            may_inherit_damage = self._forks and self._earlier_ops > 0
+            reply = self._ask((may_inherit_damage and until_fault) or task, op, check)
+            if may_inherit_damage and _is_fault(reply):
+                self.close()
+                continue
+            if isinstance(reply, Result) and first_death and not reply.detail:
+                return replace(reply, detail=f"on a first attempt {first_death}")
+            if not isinstance(reply, _Death):
+                return reply
+            status, detail = reply
+            case = self._crumb.text
+            if self._crumb.is_probe and len(self._deadly_probes) < _MAX_CRASHING_PROBES:
+                self._deadly_probes.add(case)
+            elif status is Status.CRASH and not first_death:
+                # An earlier check may have damaged the heap, so a fresh process must die too.
+                first_death = f"{detail} in {case}"
+            else:
+                # No reason code: one fault of memory ends in SIGSEGV today and SIGABRT tomorrow.
+                return self._session.bare_result(op, check, status, "", case=case, detail=detail)
+
+    def _turn_to(self, op: str) -> None:
+        self._earlier_ops += self._child is not None
+        if self._forks and self._earlier_ops >= _OPS_PER_FORK:
+            self.close()
+        if self._forks and self._op:
+            _warm_up_once()
+        self._op, self._deadly_probes = op, set()
+
+    def _ask(self, task: Task[T], op: str, check: str) -> T | _Death:
+        if self._child is None:
+            self._start()
+        self._crumb.announce("preparing the samples")
+        try:
+            self._pipe.send((task, op, check, self._deadly_probes))
+            if not self._pipe.poll(self._session.options.timeout):
+                self.close()
+                return _Death(Status.TIMEOUT, f"killed after {self._session.options.timeout:g} s")
+            reply = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            self._child.join(5)
+            cause = _cause_of_death(self._child.exitcode)
+            self.close()
+            return _Death(Status.CRASH, f"the process died with {cause}")
+        except KeyboardInterrupt:
+            self.close()
+            raise
+        if isinstance(reply, Exception):
+            raise reply
+        if isinstance(reply, Result) and _leaves_damage(reply):
+            self.close()
+        return reply
+
+    def _start(self) -> None:
+        self._pipe, childs_end = self._context.Pipe()
+        arguments = (self._source, childs_end, self._crumb, os.getpid())
+        self._child = self._context.Process(target=_serve, args=arguments, daemon=True)
+        with warnings.catch_warnings():
+            # xdist's thread only relays messages, and the child never touches it.
+            warnings.filterwarnings("ignore", ".*multi-threaded.*", DeprecationWarning)
+            self._child.start()
+        childs_end.close()
+        with suppress(EOFError):
+            if self._pipe.poll(_START_TIMEOUT) and self._pipe.recv() == "ready":
+                return
+        self.close()
+        raise HarnessError("the process that evaluates ops did not start")
+
+    def close(self) -> None:
+        if self._child is not None:
+            self._child.kill()
+            self._child.join()
+            self._child.close()
+            self._pipe.close()
+            self._child, self._earlier_ops = None, 0
+
+
+def _start_method(device: str) -> str:
+    can_fork = sys.platform == "linux" and device == "cpu" and not torch.accelerator.is_available()
+    method = os.environ.get(START_METHOD_VARIABLE) or ("fork" if can_fork else "spawn")
+    if method not in ("fork", "spawn"):
+        raise UsageError(f"{START_METHOD_VARIABLE} must be fork or spawn, not {method!r}")
+    return method
+
+
+@cache
+def _warm_up_once() -> None:
+    """Loads what every child would load on first use, without running any op that has a rule."""
+    import_module("torch._dynamo")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.func.jvp(lambda x: x, (torch.zeros(1),), (torch.zeros(1),))
+
+
+def _is_fault(reply: object) -> bool:
+    """A timeout is left out: it would cost its whole wait again."""
+    status = reply.status if isinstance(reply, Result | _Death) else Status.PASS
+    return status.is_fault and status is not Status.TIMEOUT
+
+
+def _leaves_damage(result: Result) -> bool:
+    """Exhausted memory, or an assert in a kernel, after which all calls on that device fail."""
+    return result.status is Status.CRASH or "CUDA error" in result.detail
+
+
+def _cause_of_death(exit_code: int | None) -> str:
+    with suppress(ValueError, TypeError):
+        return signal.Signals(-exit_code).name  # type: ignore[operator]
+    return f"exit status {exit_code}"
+
+
+def _serve(
+    source: Session | Callable[[], Session], pipe: Connection, crumb: Breadcrumb, parent: int
+) -> None:
+    die_with_parent(parent)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
+    faulthandler.disable()
+    # A forked child hangs with more, and results must not depend on the number of cores.
+    torch.set_num_threads(1)
+    session = source if isinstance(source, Session) else source()
+    session.trail = crumb
+    session.catalog  # noqa: B018  (loaded before the clock starts)
+    gc.freeze()  # collecting torch's million objects would take most of the time
+    gc.set_threshold(50_000)
+    pipe.send("ready")
+    with suppress(EOFError):
+        while True:
+            task, op, check, crumb.deadly_probes = pipe.recv()
+            try:
+                pipe.send(task(session, op, check))
+            except (UsageError, HarnessError) as error:
+                pipe.send(error)
+            except Exception:
+                pipe.send(HarnessError(f"in {op} under {check}:\n{traceback.format_exc()}"))

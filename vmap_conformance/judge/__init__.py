@@ -1,0 +1,1 @@
+"""Decides one case: a strict comparison, then a table of named excuses."""

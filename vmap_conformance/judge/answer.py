@@ -1,0 +1,45 @@
+"""Running one side of a trial."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from vmap_conformance.checks.case import Trial
+from vmap_conformance.internals.compiler import fresh_compiler
+from vmap_conformance.judge.compare import entries
+from vmap_conformance.ops.quirks import Trait
+from vmap_conformance.transforms.steps import Form
+
+
+class Answer(NamedTuple):
+    """What one side returned or raised."""
+
+    value: Any = None
+    error: Exception | None = None
+
+    def entries_like(self, other: Tensor) -> Tensor | None:
+        """Its entries, if it has as many as `other`."""
+        values = None if self.error else entries(self.value)
+        return values if values is not None and values.shape == other.shape else None
+
+
+def ask_transform(trial: Trial, inputs: Sequence[Tensor] | None = None) -> Answer:
+    compiles = Trait.COMPILES in trial.case.sample.op.traits
+    with fresh_compiler() if compiles else nullcontext():
+        return _answer(trial, trial.real_forms(), inputs)
+
+
+def ask_reference(
+    trial: Trial, forms: Sequence[Form] | None = None, inputs: Sequence[Tensor] | None = None
+) -> Answer:
+    with trial.case.sample.uncompiled():
+        return _answer(trial, trial.reference_forms() if forms is None else forms, inputs)
+
+
+def _answer(trial: Trial, forms: Sequence[Form], inputs: Sequence[Tensor] | None) -> Answer:
+    try:
+        return Answer(trial.run(forms, inputs))
+    except Exception as error:
+        return Answer(error=error)

@@ -1,0 +1,130 @@
+"""Everything that a trial's answer can be held against, each computed only when asked for."""
+
+from collections.abc import Hashable, Iterator
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from vmap_conformance.checks.case import Promise, Trial
+from vmap_conformance.judge.answer import Answer, ask_reference
+from vmap_conformance.judge.compare import entries
+from vmap_conformance.judge.differences import FiniteDifferences
+from vmap_conformance.judge.nearby import nearby
+from vmap_conformance.ops.quirks import Trait
+from vmap_conformance.ops.tensors import copy_with_storage, in_double, in_precision
+from vmap_conformance.transforms import forms
+from vmap_conformance.transforms.stopped import holding_constants
+
+Loops = dict[Hashable, Answer]  # the plain references of one sample, by `Trial.loop_key`
+
+_MAX_NUDGE_PAIRS = 64
+
+
+class References:
+    def __init__(self, trial: Trial, loops: Loops | None = None) -> None:
+        self._trial = trial
+        self._loops = {} if loops is None or trial.loop_key is None else loops
+        self._nudged: list[Tensor | None] = []
+
+    @cached_property
+    def plain(self) -> Answer:
+        """The loop over contiguous lanes, and plain autograd."""
+        key = self._trial.loop_key
+        if key not in self._loops:
+            self._loops[key] = ask_reference(self._trial)
+        return self._loops[key]
+
+    @cached_property
+    def strided(self) -> Answer:
+        """The same, with each lane left where it lies in the batch."""
+        layers = [
+            partial(form, copy=False) if form.func is forms.loop else form
+            for form in self._trial.reference_forms()
+        ]
+        return ask_reference(self._trial, layers, [*map(copy_with_storage, self._trial.inputs)])
+
+    @cached_property
+    def on_zeros(self) -> Answer:
+        return ask_reference(self._trial, inputs=[*map(torch.zeros_like, self._trial.inputs)])
+
+    @cached_property
+    def has_narrow_inputs(self) -> bool:
+        return any(tensor is not in_double(tensor) for tensor in self._trial.inputs)
+
+    @cached_property
+    def inputs_in_other_precision(self) -> list[Tensor]:
+        """In float64 or, if they are in that already, in float32."""
+        other = torch.float64 if self.has_narrow_inputs else torch.float32
+        return [in_precision(tensor, other) for tensor in self._trial.inputs]
+
+    @cached_property
+    def in_other_precision(self) -> Answer:
+        return ask_reference(self._trial, inputs=self.inputs_in_other_precision)
+
+    def nudged(self) -> Iterator[Tensor | None]:
+        """The plain reference, as entries, for inputs that differ by a few roundings.
+
+        Where these scatter, the point is ill-conditioned, a tie or a kink. None if the op raises.
+        """
+        yield from list(self._nudged)
+        for inputs in self._nudges_to_come:
+            answer = ask_reference(self._trial, inputs=inputs)
+            self._nudged.append(answer.entries_like(entries(self.plain.value)))
+            yield self._nudged[-1]
+
+    @cached_property
+    def _nudges_to_come(self) -> Iterator[list[Tensor]]:
+        return self.nudged_inputs()
+
+    def nudged_inputs(self) -> Iterator[list[Tensor]]:
+        precision = self._trial.precision
+        size = torch.finfo(precision).eps * (4 if precision.itemsize > 2 else 2)
+
+        def reach(position: int, tensor: Tensor) -> Tensor:
+            magnitude = tensor.abs().nan_to_num(0, 0, 0)
+            if position in self._trial.case.wrt:
+                return size * magnitude.where(magnitude != 0, 1)  # kinks lie at zero
+            # A whole number is exact, and may be a label that the op tests for.
+            return size * magnitude.where(magnitude != magnitude.round(), 0)
+
+        return nearby(self._trial.inputs, reach, _MAX_NUDGE_PAIRS)
+
+    @property
+    def wants_differences(self) -> bool:
+        has_own = Trait.OWN_DERIVATIVE in self._trial.case.sample.op.traits
+        return self._trial.promise is Promise.DERIVATIVE and not has_own
+
+    @cached_property
+    def differences(self) -> FiniteDifferences | None:
+        """None where they have no say, or the op raises beside its input."""
+        if not self.wants_differences:
+            return None
+        return _if_computable(FiniteDifferences(self._trial))
+
+    @property
+    def may_stop_gradients(self) -> bool:
+        return Trait.MAY_STOP_GRADIENTS in self._trial.case.sample.op.traits
+
+    @cached_property
+    def differences_as_reverse_mode(self) -> FiniteDifferences | None:
+        """With what `detach`, `no_grad` and `padding_idx` stop held still."""
+        return self._holding(no_grad=True) if self.may_stop_gradients else self.differences
+
+    @cached_property
+    def differences_as_forward_mode(self) -> FiniteDifferences | None:
+        """The same, but `no_grad` stops nothing."""
+        return self._holding(no_grad=False) if self.may_stop_gradients else self.differences
+
+    def _holding(self, no_grad: bool) -> FiniteDifferences | None:
+        if self._trial.promise is not Promise.DERIVATIVE:
+            return None
+        case = self._trial.case
+        lanes = case.sample.lanes if case.layouts else case.sample.lanes[:1]
+        points = {i: [lane[i] for lane in lanes] for i in case.wrt}
+        holding = partial(holding_constants, points=points, no_grad=no_grad)
+        return _if_computable(FiniteDifferences(self._trial, [holding]))
+
+
+def _if_computable(differences: FiniteDifferences) -> FiniteDifferences | None:
+    return None if differences.answer.error else differences

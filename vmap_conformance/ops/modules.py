@@ -1,0 +1,52 @@
+"""Turns a module into a function of its state and its inputs."""
+
+import copy
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vmap_conformance.ops.op import Function
+
+
+def working_copy(module: nn.Module) -> nn.Module:
+    """A deep copy that shares what cannot be copied, such as a lock or an open file."""
+    shared: dict[int, Any] = {}
+    for part in module.modules():
+        for name, value in vars(part).items():
+            if isinstance(value, Tensor) and not value.is_leaf:  # as under the old weight_norm
+                shared[id(value)] = value.detach().clone()
+            elif not (name in vars(nn.Module()) or callable(value) or _can_copy(value)):
+                shared[id(value)] = value
+    with suppress(Exception):
+        return copy.deepcopy(module, shared)
+    return module  # its `Surroundings` undo what calls do to it
+
+
+def _can_copy(value: Any) -> bool:
+    with suppress(Exception):
+        copy.deepcopy(value)
+        return True
+    return False
+
+
+def is_lazy(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, chain(module.parameters(), module.buffers())))
+
+
+def state_of(module: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(module.named_parameters(), module.named_buffers()))
+
+
+def with_state_first(module: nn.Module) -> Function:
+    """With the state as an argument like any other, batching it alone is an ensemble, and
+    batching the rest gives per-sample gradients.
+    """
+
+    def call(state: dict[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
+        # functional_call writes to the dict where the module assigns to one of its buffers.
+        return torch.func.functional_call(module, dict(state), args, kwargs)
+
+    return call

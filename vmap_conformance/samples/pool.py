@@ -1,0 +1,147 @@
+"""All the samples of one op, each list made once and shared by the checks."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import chain
+
+from vmap_conformance.ops.op import NotApplicable, Op
+from vmap_conformance.ops.quirks import Trait
+from vmap_conformance.ops.seeding import generator_from
+from vmap_conformance.samples import derived
+from vmap_conformance.samples.derived import Derivation
+from vmap_conformance.samples.differentiable import for_derivatives
+from vmap_conformance.samples.drawing import draw_samples
+from vmap_conformance.samples.sample import Sample
+from vmap_conformance.samples.trail import Trail
+from vmap_conformance.samples.variety import most_varied
+from vmap_conformance.samples.vary import with_distinct_lanes
+
+
+@dataclass
+class Pool:
+    op: Op
+    seed: int = 0
+    thorough: bool = False
+    trail: Trail = field(default_factory=Trail)
+    source: str = ""  # if set, the key of the one sample that all others are made from
+    draws: dict[bool, tuple[list[Sample], int]] = field(default_factory=dict)
+
+    def around(self, key: str) -> "Pool":
+        """A thorough pool of the same draws, narrowed to the sample with this key and its kin."""
+        return replace(self, thorough=True, source=key.partition("/")[0])
+
+    def _drawn(self, requires_grad: bool) -> tuple[list[Sample], int]:
+        if requires_grad not in self.draws:
+            draw = partial(self.op.draw, requires_grad)
+            self.draws[requires_grad] = draw_samples(self.op, draw, "sample", self.seed, self.trail)
+        samples, left_out = self.draws[requires_grad]
+        return [sample for sample in samples if self.source in ("", sample.key)], left_out
+
+    @property
+    def left_out(self) -> int:
+        return self._drawn(requires_grad=False)[1]
+
+    @cached_property
+    def runnable(self) -> list[Sample]:
+        """The op's own samples, less any that it rejects eagerly."""
+        samples, left_out = self._drawn(requires_grad=False)
+        if not samples:
+            raise NotApplicable("too-large" if left_out else "no-samples")
+        accepted = [sample for sample in samples if not sample.eager.fails]
+        if not accepted:
+            raise NotApplicable("fails-eagerly")
+        return [self._distinct(sample) for sample in accepted]
+
+    @cached_property
+    def own(self) -> list[Sample]:
+        """The runnable samples that have something to batch."""
+        samples = [sample for sample in self.runnable if sample.tensors]
+        if not samples:
+            raise NotApplicable("no-tensor-input")
+        return samples
+
+    @cached_property
+    def derived(self) -> list[Sample]:
+        return list(self._accepted(self.own))
+
+    @cached_property
+    def invalid(self) -> list[Sample]:
+        """Calls that the eager op rejects: those its author lists, and derived ones."""
+        listed, _ = draw_samples(self.op, self.op.draw_invalid, "error", self.seed, self.trail)
+        listed = [replace(sample, derivation="listed") for sample in listed if sample.tensors]
+        made = self.derive(self.own, derived.INVALID, wanted=lambda s: bool(s.eager.error))
+        return [*(sample for sample in listed if sample.eager.error), *made]
+
+    @cached_property
+    def differentiable(self) -> tuple[list[Sample], list[Sample]]:
+        """Samples for derivatives: the op's own, the most varied first, and derived ones."""
+        if not self.source:
+            self.own  # noqa: B018  (raises if nothing applies)
+        if Trait.UNDEFINED_DERIVATIVE in self.op.traits:
+            raise NotApplicable("undefined-on-samples")
+        drawn, _ = self._drawn(requires_grad=True)
+        drawn = [replace(s, wrapper=self.op.gradcheck_wrapper) for s in drawn if s.tensors]
+        sources = [
+            self._distinct(sample) for sample in self.some(drawn, 40) if not sample.eager.fails
+        ]
+        own = [sample for sample in map(for_derivatives, sources) if sample]
+        if not own:
+            raise NotApplicable("not-differentiable")
+        made = map(for_derivatives, self._accepted(sources, per_kind=1))
+        return own, [sample for sample in made if sample]
+
+    def some(self, samples: Sequence[Sample], count: int) -> list[Sample]:
+        """The `count` most varied samples; in a thorough run, all of them."""
+        return list(samples) if self.thorough else most_varied(samples, count)
+
+    def derive(
+        self,
+        sources: Sequence[Sample],
+        derivations: Iterable[Derivation],
+        wanted: Callable[[Sample], bool],
+        per_kind: int = 2,
+    ) -> Iterator[Sample]:
+        """For each derivation, what it makes of the first `per_kind` sources that suit it."""
+        filled = [s for s in sources if all(tensor.numel() for tensor in s.tensors)]
+        candidates = most_varied(filled, 12)
+        for derivation in derivations:
+            remaining = per_kind * (3 if self.thorough else 1)
+            for source in candidates:
+                proposed = derived.keyed(derivation, source)
+                made = [s for s in proposed if self._is_apt(s, source) and wanted(s)]
+                yield from made
+                remaining -= bool(made)
+                if not remaining:
+                    break
+
+    def _is_apt(self, made: Sample, source: Sample) -> bool:
+        traits = self.op.traits
+        shapes, before = ([tensor.shape for tensor in s.tensors] for s in (made, source))
+        if Trait.TRUSTS_ITS_INPUT in traits:
+            return shapes == before and made.template is source.template
+        if Trait.GROWS_UNINITIALISED in traits:
+            return all(y.numel() <= made.tensors[0].numel() for y in made.eager.outputs)
+        if Trait.USERS_OWN in traits:  # new 0-d operands would show torch's faults, not the op's
+            return len(shapes) == len(before) and shapes.count(()) <= before.count(())  # type: ignore[arg-type]
+        return True
+
+    def _accepted(self, sources: Sequence[Sample], per_kind: int = 2) -> Iterator[Sample]:
+        def is_accepted(sample: Sample) -> bool:
+            return bool(sample.eager.outputs) and not sample.eager.grows
+
+        def is_in_domain(sample: Sample) -> bool:
+            # A new NaN means that the derivation left the domain, as the variance of one number.
+            return is_accepted(sample) and (sample.has_finite_outputs or not always_finite)
+
+        always_finite = all(sample.has_finite_outputs for sample in sources[:12])
+        of_values = list(derived.OF_VALUES)
+        if Trait.ERRATIC_ON_ZEROS in self.op.traits:
+            of_values.remove(derived.exact_zeros)
+        return chain(
+            self.derive(sources, of_values, is_accepted, 2),
+            self.derive(sources, derived.OF_FORM, is_in_domain, per_kind),
+        )
+
+    def _distinct(self, sample: Sample) -> Sample:
+        return with_distinct_lanes(sample, generator_from(self.seed, self.op.name, sample.label))

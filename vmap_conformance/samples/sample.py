@@ -1,0 +1,224 @@
+"""One unbatched call of an op, with different data for each lane."""
+
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from vmap_conformance.internals.autograd import write_count
+from vmap_conformance.internals.compiler import running_eagerly
+from vmap_conformance.internals.dispatch import KernelCall, KernelRecorder
+from vmap_conformance.internals.pytree import deep_leaves, tree_leaves
+from vmap_conformance.ops.op import Function, Op, dtype_name
+from vmap_conformance.ops.quirks import Trait
+from vmap_conformance.ops.seeding import rng_state
+from vmap_conformance.ops.tensors import (
+    as_real,
+    copy_with_storage,
+    dense,
+    identical,
+    is_finite,
+)
+from vmap_conformance.samples.precision import computed_in
+from vmap_conformance.samples.template import Template, Tensors
+from vmap_conformance.samples.trail import Trail
+
+LANES = 6  # enough for nested batches of 2 by 3; larger batches repeat them
+
+
+class Eager(NamedTuple):
+    """What one plain call showed."""
+
+    error: Exception | None = None
+    outputs: Tensors = ()
+    mutated: tuple[int, ...] = ()
+    grows: bool = False  # it resized a tensor beyond its memory
+    draws: bool = False  # it used the random number generator
+    needs_tidying: bool = False  # its output is not just a pytree of dense tensors
+    crashes: bool = False  # it killed an earlier process, so it was not made
+
+    @property
+    def fails(self) -> bool:
+        return self.crashes or self.error is not None
+
+
+# vmap takes the repr of its function on every call, and printing every lane is slow.
+@dataclass(frozen=True, eq=False, repr=False)
+class Sample:
+    op: Op
+    # Where it came from: `5` for the op's own sample 5, `5/other_ranks/2` for the third that
+    # this generator derives from it. Pins use this, since `label` is prose for people.
+    key: str
+    label: str
+    fn: Function
+    template: Template
+    lanes: tuple[Tensors, ...]
+    trail: Trail
+    wrapper: Function | None = None  # as `Op.gradcheck_wrapper`
+    well_defined: Function | None = None  # as in `Example`
+    wrt: tuple[int, ...] = ()  # the tensors to differentiate by
+    derivation: str = ""  # how it was made from one of the op's own samples
+    kept_outputs: tuple[int, ...] | None = None  # if set, return just these, as real tensors
+    uses_custom_op: bool = False  # its backward comes, in part, from register_autograd
+    in_place: bool = False  # let the op write to the tensors that it is given
+
+    def __repr__(self) -> str:
+        return self.op.name
+
+    @property
+    def tensors(self) -> Tensors:
+        return self.lanes[0]
+
+    @cached_property
+    def size(self) -> int:
+        return sum(tensor.numel() for tensor in self.tensors)
+
+    @cached_property
+    def varies(self) -> tuple[bool, ...]:
+        """For each tensor, whether the lanes hold different data."""
+        return tuple(
+            any(not identical(first, other) for other in others)
+            for first, *others in zip(*self.lanes)
+        )
+
+    @property
+    def state(self) -> tuple[int, ...]:
+        """The positions of a module's parameters and buffers among the tensors."""
+        return self.template.slots.get(self.op.state_argument, ())  # type: ignore[arg-type]
+
+    @cached_property
+    def has_finite_outputs(self) -> bool:
+        return all(map(is_finite, self.eager.outputs))
+
+    @cached_property
+    def eager(self) -> Eager:
+        if not self.derivation:
+            self.trail.announce(f"{self.label}, without any transform")
+        elif not self.trail.announce_probe(self.label):
+            return Eager(crashes=True)
+        try:
+            return self.try_eagerly(self.tensors)
+        except Exception as error:
+            return Eager(error.with_traceback(None))
+
+    @cached_property
+    def kernels(self) -> set[object]:
+        """Samples that differ in these take different paths through a composite op."""
+        return {call.kernel for call in self.kernel_calls(self.tensors)}
+
+    @cached_property
+    def precision(self) -> torch.dtype:
+        """The coarsest dtype that the op computes in."""
+        return self.precision_at(self.tensors)
+
+    def precision_at(self, tensors: Tensors) -> torch.dtype:
+        copies = [copy_with_storage(tensor) for tensor in tensors]
+        calls, returned = self._recorded(copies)
+        return computed_in(copies, calls, [y for y in deep_leaves(returned) if torch.is_tensor(y)])
+
+    def kernel_calls(self, tensors: Tensors) -> list[KernelCall]:
+        return self._recorded([copy_with_storage(tensor) for tensor in tensors])[0]
+
+    def _recorded(self, tensors: list[Tensor]) -> tuple[list[KernelCall], Any]:
+        recorder, returned = KernelRecorder(), None
+        with suppress(Exception), self.uncompiled(), recorder:
+            returned = self.call_plainly(*tensors)
+        return recorder.calls, returned
+
+    def uncompiled(self) -> AbstractContextManager[Any]:
+        """A context in which the op is plain eager code, as every reference must be."""
+        return running_eagerly() if Trait.COMPILES in self.op.traits else nullcontext()
+
+    def try_eagerly(self, tensors: Tensors) -> Eager:
+        copies = [copy_with_storage(tensor) for tensor in tensors]
+        before = rng_state(self.op.device, self.op.generators)
+        with self.uncompiled():
+            returned = self.call_plainly(*copies)
+        leaves = deep_leaves(returned)
+        outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        return Eager(
+            outputs=tuple(dense(output).detach() for output in outputs),
+            # Both tests, since batch norm does not count its writes to running statistics.
+            mutated=tuple(
+                position
+                for position, (copy, tensor) in enumerate(zip(copies, tensors))
+                if write_count(copy) or not identical(copy, tensor)
+            ),
+            grows=any(
+                copy.untyped_storage().nbytes() > tensor.untyped_storage().nbytes()
+                for copy, tensor in zip(copies, tensors)
+            ),
+            draws=not all(map(torch.equal, before, rng_state(self.op.device, self.op.generators))),
+            needs_tidying=0 < len(outputs) < len(leaves)
+            or len(outputs) != sum(isinstance(leaf, Tensor) for leaf in tree_leaves(returned))
+            or any(output.layout is not torch.strided for output in outputs),
+        )
+
+    def call_plainly(self, *tensors: Tensor) -> Any:
+        args, kwargs = self.template.fill(tensors)
+        output = (
+            self.wrapper(self.fn, *args, **kwargs) if self.wrapper else self.fn(*args, **kwargs)
+        )
+        if self.well_defined:
+            output = self.well_defined(output)
+        if self.kept_outputs is None:
+            return output
+        leaves = deep_leaves(output)
+        return tuple(as_real(dense(leaves[index])) for index in self.kept_outputs)
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        """The op as a function of its tensors alone: what transforms and references are given."""
+        mutated = self.eager.mutated
+        if not self.in_place:
+            tensors = with_copies(tensors, mutated)
+        output = self.call_plainly(*tensors)
+        if self.eager.needs_tidying:
+            output = tuple(dense(leaf) for leaf in deep_leaves(output) if isinstance(leaf, Tensor))
+        return (output, *(tensors[i] for i in mutated)) if self.in_place else output
+
+    def derive(self, derivation: str, how: str, **changes: Any) -> "Sample":
+        return replace(self, label=f"{self.label}, {how}", derivation=derivation, **changes)
+
+    def variant(self, name: str, fn: Function, **changes: Any) -> "Sample":
+        """The same call through an alias, a method or the in-place form."""
+        key = f"{self.key}/{name.replace(' ', '_')}"
+        return self.derive("variant", name, key=key, fn=fn, **changes)
+
+    def map_tensors(
+        self, derivation: str, how: str, change: Callable[[Tensor], Tensor], at: Collection[int]
+    ) -> "Sample":
+        lanes = tuple(
+            tuple(change(t) if position in at else t for position, t in enumerate(lane))
+            for lane in self.lanes
+        )
+        return self.derive(derivation, how, lanes=lanes)
+
+    @cached_property
+    def call_text(self) -> str:
+        """Such as `add(float64[5, 5], float64[5], alpha=2)`."""
+        args, kwargs = self.template.fill([_Summary(tensor) for tensor in self.tensors])
+        shown = [*map(_short, args), *(f"{k}={_short(v)}" for k, v in kwargs.items())]
+        return f"{self.op.name}({', '.join(shown)})"
+
+
+class _Summary:
+    def __init__(self, tensor: Tensor) -> None:
+        self.text = f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return repr(_Summary(value))
+    text = getattr(value, "__name__", None) or " ".join(repr(value).split())
+    return text if len(text) <= 120 else text[:117] + "..."
+
+
+def with_copies(tensors: Tensors, positions: Collection[int]) -> Tensors:
+    return tuple(t.clone() if i in positions else t for i, t in enumerate(tensors))

@@ -1,0 +1,1 @@
+"""Each transform beside the slow reference that it must equal."""

@@ -1,0 +1,310 @@
+"""The references, and the plumbing around the transforms.
+
+Each function takes a function of tensors and returns another, so they compose as the transforms
+do. No reference uses vmap or torch.func. Repro scripts copy these functions as they stand, so they
+use nothing but torch, its pytree functions and each other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from vmap_conformance.internals.pytree import tree_leaves, tree_map
+
+Fn = Callable[..., Any]
+
+
+def loop(fn: Fn, in_dims: Sequence[int | None], out_dims: int = 0, copy: bool = True) -> Fn:
+    """What vmap promises to equal."""
+
+    def run(*args: Any) -> Any:
+        size = next(x.shape[dim] for x, dim in zip(args, in_dims) if dim is not None)
+        results = [
+            fn(*(lane(x, dim, i, copy) for x, dim in zip(args, in_dims))) for i in range(size)
+        ]
+        return tree_map(lambda *ys: torch.stack([*map(torch.as_tensor, ys)], out_dims), *results)
+
+    return run
+
+
+def lane(x: Any, dim: int | None, index: int, copy: bool) -> Any:
+    if dim is None:
+        return x
+    x = x.select(dim, index)
+    return x.clone(memory_format=torch.contiguous_format) if copy else x
+
+
+def on_no_lanes(fn: Fn, in_dims: Sequence[int | None]) -> Fn:
+    """Empties the batch before the call."""
+    return lambda *args: fn(*(x if d is None else x.narrow(d, 0, 0) for x, d in zip(args, in_dims)))
+
+
+def without_lanes(fn: Fn) -> Fn:
+    """Empties the batch after the call."""
+    return lambda *args: tree_map(lambda y: y[:0], fn(*args))
+
+
+def ignoring_last(fn: Fn) -> Fn:
+    """Gives vmap something to batch when the op's own arguments are not."""
+    return lambda *args: fn(*args[:-1])
+
+
+def with_inputs(fn: Fn) -> Fn:
+    """Calls `fn` on copies, and also returns what they hold afterwards."""
+
+    def run(*args: Any) -> Any:
+        copies = [x.clone() for x in args]
+        return fn(*(x.view_as(x) for x in copies)), copies
+
+    return run
+
+
+def padded(fn: Fn) -> Fn:
+    """Follows each argument that has a dim of size 1 with copies of itself, for stray reads."""
+    return lambda *args: fn(
+        *(torch.stack([x] * (1 + x[..., :1].numel()))[0] if 1 in x.shape else x for x in args)
+    )
+
+
+def with_own_cotangents(fn: Fn) -> Fn:
+    """In a loop, each lane's cotangent is a view of the batch's. This makes it a new tensor."""
+    return lambda *args: tree_map(lambda y: y * 1, fn(*args))
+
+
+def seeded(fn: Fn, device: str = "cpu", generators: Sequence[Any] = ()) -> Fn:
+    # torch.manual_seed reaches every device, but formats a stack trace on each call.
+    seed = torch.default_generator.manual_seed if device == "cpu" else torch.manual_seed
+
+    def run(*args: Any) -> Any:
+        seed(0)
+        for generator in generators:
+            generator.manual_seed(0)
+        return fn(*args)
+
+    return run
+
+
+def autocast(fn: Fn, device: str) -> Fn:
+    return torch.autocast(device, dtype=torch.bfloat16)(lambda *args: fn(*args))
+
+
+class NoGraphRan(Exception):
+    """The compiled function ran eagerly, so its result says nothing of the compiler."""
+
+
+def compiled(fn: Fn, backend: str) -> Fn:
+    """`torch.compile`, with proof that a compiled graph ran."""
+
+    def run(*args: Any) -> Any:
+        runs = []
+
+        def counting(graph: Any, examples: Any) -> Fn:
+            compiled_graph = torch._dynamo.lookup_backend(backend)(graph, examples)
+
+            def counted(*xs: Any) -> Any:
+                runs.append(graph)
+                return compiled_graph(*xs)
+
+            return counted
+
+        torch.compiler.reset()  # else all cases would share one limit on recompiling
+        output = torch.compile(lambda *xs: fn(*xs), fullgraph=True, backend=counting)(*args)
+        if not runs:
+            raise NoGraphRan("no compiled graph ran")
+        return output
+
+    return run
+
+
+def flat(fn: Fn) -> Fn:
+    return lambda *args: tuple(tree_leaves(fn(*args)))
+
+
+def weighted_sum(fn: Fn, count: int) -> Fn:
+    """A scalar whose gradient is the vjp with the last `count` arguments."""
+    return lambda *args: sum((y * w).sum() for y, w in zip(fn(*args[:-count]), args[-count:]))
+
+
+def only(fn: Fn, masks: Sequence[Any]) -> Fn:
+    """Zeroes the output entries that are not in question."""
+    return lambda *args: tuple(y.where(mask, 0) for y, mask in zip(fn(*args), masks))
+
+
+def curved(fn: Fn, scale: float) -> Fn:
+    """Bends the outputs, since a linear op has nothing but zeros for a third derivative."""
+    return lambda *args: [scale * (y / scale + 0.5).sin() for y in fn(*args)]
+
+
+def finite_part(fn: Fn) -> Fn:
+    """Keeps an infinite output from drowning the others in a projection."""
+    return lambda *args: [y.where(y.isfinite(), 0) for y in fn(*args)]
+
+
+def onto(fn: Fn, weights: Any) -> Fn:
+    """Projects the outputs onto a few numbers."""
+
+    def run(*args: Any) -> Any:
+        ys = [y.flatten().to(weights.dtype) for y in fn(*args)]
+        return weights @ (torch.cat(ys) if len(ys) > 1 else ys[0])
+
+    return run
+
+
+def along(fn: Fn, directions: dict[int, Any], masks: dict[int, Any] | None = None) -> Fn:
+    """Adds a last argument: how far to move the others, or their masked entries, in a few ways."""
+
+    def run(*args: Any) -> Any:
+        *xs, distances = args
+        for i, direction in directions.items():
+            move = direction @ distances.to(direction.dtype)
+            move = torch.complex(*move.unbind(-1)) if xs[i].is_complex() else move
+            move = (move.where(masks[i], 0) if masks else move).to(xs[i].dtype)
+            xs[i] = torch.stack([xs[i], move]).sum(0)  # `+` is slow in forward mode
+        return fn(*xs)
+
+    return run
+
+
+def replaced(args: Sequence[Any], argnums: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    return [dict(zip(argnums, values)).get(i, x) for i, x in enumerate(args)]
+
+
+def autograd_jacobian(fn: Fn, argnums: Sequence[int]) -> Fn:
+    """Plain reverse mode, a row at a time."""
+
+    def run(*args: Any) -> Any:
+        nested = args[argnums[0]].requires_grad
+        xs = [args[i] if nested else args[i].detach().requires_grad_() for i in argnums]
+
+        def gradient(y: Any) -> Any:
+            if not y.requires_grad:
+                return [torch.zeros_like(x) for x in xs]
+            grads = torch.autograd.grad(y, xs, None, True, nested, materialize_grads=True)
+            return [grad.to_dense() for grad in grads]
+
+        def jacobian(y: Any) -> Any:
+            if y.dim() == 0:
+                return tuple(gradient(y))
+            rows = zip(*map(gradient, y.flatten()))
+            return tuple(torch.stack(r).reshape(y.shape + x.shape) for r, x in zip(rows, xs))
+
+        return tree_map(jacobian, fn(*replaced(args, argnums, xs)))
+
+    return run
+
+
+def central(ahead: Any, behind: Any, step: float, mean: bool) -> Any:
+    """The central difference or, to learn how large the values are, their mean."""
+    return tree_map(lambda a, b: (a + b) / 2 if mean else (a - b) / (2 * step), ahead, behind)
+
+
+def numeric_jacobian(fn: Fn, argnums: Sequence[int], step: float, mean: bool = False) -> Fn:
+    """Central differences, a column at a time."""
+
+    def column(args: Any, i: int, move: Any) -> Any:
+        ahead, behind = (fn(*replaced(args, [i], [args[i] + m])) for m in (move, -move))
+        return central(ahead, behind, step, mean)
+
+    def jacobian(args: Any, i: int) -> Any:
+        x = args[i]
+        moves = step * torch.eye(x.numel(), dtype=x.dtype, device=x.device)
+        columns = [column(args, i, move.reshape(x.shape)) for move in moves]
+        return tree_map(lambda *ys: torch.stack(ys, -1).reshape(ys[0].shape + x.shape), *columns)
+
+    return lambda *args: tree_map(lambda *js: js, *(jacobian(args, i) for i in argnums))
+
+
+def by_some_arguments(fn: Fn, argnums: Sequence[int], transform: Fn, **options: Any) -> Fn:
+    """Hides the others from `transform`: jacrev and jacfwd reject any that is complex."""
+
+    def run(*args: Any) -> Any:
+        def of_some(*xs: Any) -> Any:
+            return fn(*replaced(args, argnums, xs))
+
+        every = tuple(range(len(argnums)))
+        return transform(of_some, argnums=every, **options)(*(args[i] for i in argnums))
+
+    return run
+
+
+def pullback(fn: Fn, argnums: Sequence[int], count: int, vjp: Fn) -> Fn:
+    """The cotangents of the inputs, by `vjp`. Those of the `count` outputs are passed last."""
+
+    def run(*args: Any) -> Any:
+        args, cotangents = args[:-count], args[-count:]
+        _, pull = vjp(lambda *xs: fn(*replaced(args, argnums, xs)), *(args[i] for i in argnums))
+        return pull(cotangents)
+
+    return run
+
+
+def pushforward(fn: Fn, argnums: Sequence[int], jvp: Fn) -> Fn:
+    """The outputs and their tangents, by `jvp`. The tangents of the inputs are passed last."""
+
+    def run(*args: Any) -> Any:
+        args, tangents = args[: -len(argnums)], args[-len(argnums) :]
+        primals = tuple(args[i].contiguous() for i in argnums)
+        return jvp(lambda *xs: fn(*replaced(args, argnums, xs)), primals, tangents)
+
+    return run
+
+
+def jvp_by_linearize(fn: Fn, primals: Sequence[Any], tangents: Sequence[Any], linearize: Fn) -> Any:
+    outputs, push = linearize(fn, *primals)
+    return outputs, push(*tangents)
+
+
+def forward_ad_jvp(fn: Fn, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    forward_ad = torch.autograd.forward_ad
+
+    def tangent_of(y: Any) -> Any:
+        primal, tangent = forward_ad.unpack_dual(y)
+        return torch.zeros_like(primal) if tangent is None else tangent
+
+    with forward_ad.dual_level():
+        ys = fn(*map(forward_ad.make_dual, primals, tangents))
+        return tree_map(lambda y: forward_ad.unpack_dual(y).primal, ys), tree_map(tangent_of, ys)
+
+
+def reverse_jvp(fn: Fn, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """From the reverse-mode Jacobian, which shares no formula with forward mode."""
+
+    def product(y: Any, jacobians: Any) -> Any:
+        return sum(torch.tensordot(j, t, t.dim()) for j, t in zip(jacobians, tangents)).to(y.dtype)  # type: ignore[union-attr]
+
+    ys = fn(*primals)
+    return ys, tree_map(product, ys, autograd_jacobian(fn, range(len(primals)))(*primals))
+
+
+def numeric_pushforward(fn: Fn, argnums: Sequence[int], step: float, mean: bool = False) -> Fn:
+    def jvp(fn: Fn, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        ahead, behind = (fn(*(x + s * t for x, t in zip(primals, tangents))) for s in (step, -step))
+        return fn(*primals), central(ahead, behind, step, mean)
+
+    return pushforward(fn, argnums, jvp)
+
+
+def distribution_gap(got: Any, want: Any) -> float:
+    """How far two batches of draws are from having one distribution, between 0 and 1.
+
+    It is the largest Kolmogorov-Smirnov distance over some statistics of a lane, and over the
+    differences between neighbouring lanes, which show dependence.
+    """
+
+    def statistics(batch: Any) -> Any:
+        batch = torch.view_as_real(batch.resolve_conj()) if batch.is_complex() else batch
+        x = batch.reshape(len(batch), -1).cpu().double().nan_to_num(0, 0, 0)
+        mixed = x @ torch.linspace(1, 2, x.shape[1], dtype=x.dtype).cos()
+        per_lane = torch.stack([x[:, 0], x[:, -1], x.mean(1), x.square().mean(1), x.amax(1), mixed])
+        return torch.cat([per_lane, (per_lane - per_lane.roll(1, 1)).abs()]).sort().values
+
+    def lead(a: Any, b: Any) -> float:
+        slack = 1e-4 * (1 + b.abs().amax(1, keepdim=True))  # rounding must not split a tie
+        counts = torch.searchsorted(a, a, right=True) - torch.searchsorted(b, a + slack, right=True)
+        return float(counts.max() / a.shape[1])
+
+    a, b = statistics(got), statistics(want)
+    return max(lead(a, b), lead(b, a))

@@ -1,0 +1,39 @@
+"""Makes a function compute in float64 throughout, which finite differences need.
+
+Repro scripts copy these definitions, as they do those of `forms`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from vmap_conformance.internals.pytree import tree_map
+from vmap_conformance.transforms.forms import Fn
+
+
+def widened_throughout(fn: Fn) -> Fn:
+    """For a function that casts to a narrower dtype, or that holds weights of its own in one."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with Widener():
+            return fn(*args, **kwargs)
+
+    return run
+
+
+class Widener(torch.overrides.TorchFunctionMode):
+    def widen(self, value: Any) -> Any:
+        dtype = value.dtype if torch.is_tensor(value) else value
+        if not (isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)):
+            return value
+        wide = torch.complex128 if dtype.is_complex else torch.float64
+        return value.to(wide) if torch.is_tensor(value) else wide
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("float", "half", "bfloat16", "cfloat", "chalf"):
+            func = getattr(torch.Tensor, "cdouble" if name.startswith("c") else "double")
+        args, kwargs = tree_map(self.widen, (list(args), kwargs or {}))
+        return tree_map(self.widen, func(*args, **kwargs))
