@@ -70,8 +70,8 @@ def test_custom_ops_can_be_told_and_traced_to_their_rules():
     assert not autograd.passes_through_custom_op([x.sin()])
     name = custom_ops.operator_name(torch.ops.conformance_tests.contract.default)
     assert custom_ops.definition_of(name) == (__name__, rule, backward)
-    assert list(schemas.argument_names(op)) == [["x", "axis"]]
-    assert ["self", "dim", "dtype"] in schemas.argument_names("cumsum")
+    assert list(schemas.schema_arguments(op)) == [[("x", False, None), ("axis", False, None)]]
+    assert any(("dtype", True, None) in schema for schema in schemas.schema_arguments("cumsum"))
 
 
 def test_autograd_state():

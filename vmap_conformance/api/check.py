@@ -18,7 +18,7 @@ from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import preserved_rng, seed_globally
 from vmap_conformance.ops.surroundings import Surroundings
 from vmap_conformance.ops.user import as_arguments, drawn, from_callable
-from vmap_conformance.records.check_names import DEFAULT_CHECKS, in_order, select_checks
+from vmap_conformance.records.check_names import FIRST_CHECKS, in_order, select_checks
 from vmap_conformance.records.run_log import DEFAULT_BACKEND
 
 Names = str | Sequence[str]
@@ -64,7 +64,7 @@ def check(
     if any(limit is not None and not limit >= 0 for limit in (rtol, atol)):
         raise UsageError(f"tolerances cannot be negative: rtol={rtol}, atol={atol}")
     required = select_checks(_joined(require)) if require else []
-    chosen = DEFAULT_CHECKS if checks is None else select_checks(_joined(checks))
+    chosen = FIRST_CHECKS if checks is None else select_checks(_joined(checks))
     named = {*required, *map(str.strip, _joined(checks or "").split(","))}
     with preserved_rng(), torch.inference_mode(False), Surroundings() as surroundings:
         for name in (names := in_order([*chosen, *required])):

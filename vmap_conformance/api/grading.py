@@ -5,6 +5,7 @@ from vmap_conformance.evaluation.evaluator import Evaluator
 from vmap_conformance.evaluation.tally import Tally
 from vmap_conformance.explain.explanation import explain_examined, rules_of
 from vmap_conformance.judge import limitations
+from vmap_conformance.records.check_names import LATER_CHECKS
 from vmap_conformance.records.result import Result, Status
 from vmap_conformance.text import printable
 
@@ -22,6 +23,9 @@ def grade(
     is_limitation = not limitations.CODES.isdisjoint(result.reason.split())
     if result.status.is_fault and name in _BEYOND_THE_EXAMPLE and not was_named:
         is_limitation = "vmap" not in rules_of(evaluator.pools[0].own[0])
+    elif result.status.is_fault and name in LATER_CHECKS and not was_named:
+        # A glob that was written before these checks existed must not start to fail for torch.
+        is_limitation = not rules_of(evaluator.pools[0].own[0])
     objection = _fails_on_the_plain_call(result, tally) if is_required else ""
     if name == "vmap" and not objection:
         objection = _refuses_every_layout(tally)

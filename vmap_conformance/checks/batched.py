@@ -9,6 +9,7 @@ from vmap_conformance.batching import spread as kinds
 from vmap_conformance.batching.spread import place, spread, subsets
 from vmap_conformance.checks.case import Case, Check, Promise, Setting, Trial
 from vmap_conformance.checks.stack import Stack
+from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.samples import derived
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.sample import Sample
@@ -89,12 +90,20 @@ def _is_safe_to_call(sample: Sample) -> bool:
     return not (sample.eager.grows or sample.eager.crashes)
 
 
+def _runs(sample: Sample) -> bool:
+    return Trait.LOOPS_BY_VALUE not in sample.op.traits and not (
+        sample.eager.fails or sample.eager.grows
+    )
+
+
 def dtype_cases(pool: Pool) -> Iterator[Case]:
     mixed = pool.derive(pool.own, [derived.mixed_dtypes], _is_safe_to_call, per_kind=3)
     for sample in mixed:
         everything, *parts = subsets(sample)
         for subset in [everything, *parts[:4]]:
             yield Case(sample, (place(sample, subset, size=2),))
+    for sample in pool.derive(pool.own, [derived.numbers_beyond_the_dtype], _runs, per_kind=1):
+        yield Case(sample, (place(sample, (0,), size=2),))
     for source in pool.some(pool.own, 6):
         for sample in derived.keyed(derived.single_precision, source):
             for subset in subsets(sample)[:4] if not sample.eager.fails else ():

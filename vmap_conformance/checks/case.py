@@ -17,6 +17,7 @@ from vmap_conformance.samples.focus import Focus
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.precision import coarsest
 from vmap_conformance.samples.sample import Sample
+from vmap_conformance.samples.special import Special
 from vmap_conformance.transforms.forms import Fn, padded
 from vmap_conformance.transforms.steps import Form, Step
 
@@ -33,12 +34,16 @@ class Case:
     autocast: bool = False
     randomness: str | None = None
     focus: Focus | None = None
+    special: Special | None = None
+    strides: str | None = None  # of each lane
 
     def __str__(self) -> str:
         parts = [f"{self.sample.call_text} ({self.sample.label})", *map(str, self.layouts)]
         parts += [f"by tensors {list(self.wrt)}"] * bool(self.wrt)
         parts += ["projected"] * self.projected
         parts += [self.focus.label] if self.focus else []
+        parts += [str(self.special)] * bool(self.special)
+        parts += [f"{self.strides} lanes"] * bool(self.strides)
         parts += ["one vector for all lanes"] * self.shared_vectors
         parts += ["under autocast"] * self.autocast
         parts += [f"randomness={self.randomness}"] * bool(self.randomness)
@@ -50,9 +55,14 @@ class Case:
         return bool(batched) and not any(self.sample.varies[i] for i in batched)
 
     @property
+    def is_made_up(self) -> bool:
+        """Its input is the harness's idea, so the eager op may crash on it."""
+        return bool(self.sample.derivation or self.special or self.strides)
+
+    @property
     def is_plain(self) -> bool:
         """Whether this is the call that a user would write, on the example as it was given."""
-        if self.sample.derivation or self.focus or self.shared_vectors or self.randomness:
+        if self.is_made_up or self.focus or self.shared_vectors or self.randomness:
             return False
         is_by_all = self.wrt in ((), self.sample.wrt)
         return is_by_all and all(layout == plain_layout(self.sample) for layout in self.layouts)
@@ -65,7 +75,8 @@ class Case:
     @property
     def shares_a_written_tensor(self) -> bool:
         written = self.sample.eager.mutated
-        return any(layout.in_dims[i] is None for layout in self.layouts for i in written)
+        batching = (layout for layout in self.layouts if layout.batched)
+        return any(layout.in_dims[i] is None for layout in batching for i in written)
 
     @cached_property
     def output_scale(self) -> float:

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 
 from vmap_conformance.batching import spread as kinds
 from vmap_conformance.batching.layout import plain_layout
@@ -12,6 +12,7 @@ from vmap_conformance.checks.case import Case
 from vmap_conformance.checks.stack import JACOBIANS, Stack
 from vmap_conformance.ops.op import NotApplicable
 from vmap_conformance.ops.quirks import Trait
+from vmap_conformance.samples.differentiable import for_derivatives
 from vmap_conformance.samples.focus import parts_of_inputs, smaller_outputs
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.sample import Sample
@@ -19,7 +20,7 @@ from vmap_conformance.samples.sample import Sample
 MAX_WHOLE = 10  # a Jacobian with more rows or columns is checked by projections
 _TWISTS_UNDER_DERIVATIVES = (*kinds.SIZES[:3], kinds.reversed_in_memory)
 _TRACERS = frozenset(["compile", "linearize"])  # these take a good part of a second for each case
-_MAX_COSTLY_CASES = 12
+_MAX_COSTLY_CASES = 6
 
 
 def cases(stack: Stack, pool: Pool, projects_batches: bool = True) -> Iterator[Case]:
@@ -31,10 +32,26 @@ def cases(stack: Stack, pool: Pool, projects_batches: bool = True) -> Iterator[C
         chosen = _without_randomness(chosen)
     is_costly = _TRACERS.intersection(stack.names) or (len(stack.modes) > 1 and stack.levels)
     if is_costly and not pool.thorough:
-        chosen = _thinned(list(chosen), _MAX_COSTLY_CASES)
+        chosen = _thinned(
+            list(chosen), _MAX_COSTLY_CASES * (1 + (Trait.USERS_OWN in pool.op.traits))
+        )
     if stack.levels and Trait.USERS_OWN in pool.op.traits:
         chosen = chain(_plain_calls(stack, pool, projects_batches), chosen)
     return _with_smaller_outputs(chosen) if stack.modes else chosen
+
+
+def in_place_cases(pool: Pool) -> Iterator[Case]:
+    """For `vmap_jvp` of the in-place variant: with nothing shared, the tangent, and the primal."""
+    if not pool.op.inplace:
+        return
+    own, _ = pool.differentiable
+    variants = (replace(s, kept_outputs=None).variant("in place", pool.op.inplace) for s in own)
+    usable = (s for s in map(for_derivatives, variants) if s and not s.eager.grows)
+    for sample in islice(usable, None if pool.thorough else 3):
+        case = Case(sample, (place(sample, subsets(sample)[0]),), sample.wrt)
+        yield case
+        yield replace(case, shared_vectors=True)
+        yield replace(case, layouts=(place(sample, ()),))
 
 
 def closer_looks(case: Case) -> Iterator[Case]:
@@ -60,7 +77,7 @@ def _by_shape_of_stack(stack: Stack, pool: Pool) -> Iterator[Case]:
         case False, _:
             return _deepened(_nested(pool), stack.levels)
         case True, 0:
-            return _differentiated(pool, len(stack.modes))
+            return _differentiated(pool, stack)
         case _:
             batched = _deepened(_batched_and_differentiated(pool), stack.levels)
             return _with_shared_vectors(batched) if _takes_vectors_per_lane(stack) else batched
@@ -75,12 +92,16 @@ def _batched(pool: Pool) -> Iterator[Case]:
     variants = [sample for sample in variants if not sample.eager.fails]
     for sample, layout in spread([*pool.own, *pool.derived, *variants], thorough=pool.thorough):
         yield Case(sample, (layout,))
+    for sample in pool.corners:
+        for subset in subsets(sample)[: None if pool.thorough else 3]:
+            yield Case(sample, (place(sample, subset),))
 
 
 def _nested(pool: Pool) -> Iterator[Case]:
     rng = random.Random(pool.op.name)
     samples = pool.some(pool.own, 10) + pool.some(pool.derived, 4)
-    for index, sample in enumerate(samples * (3 if len(samples) < 4 else 1)):
+    samples = samples * (3 if len(samples) < 4 else 1) + pool.some(_of_other_form(pool.corners), 1)
+    for index, sample in enumerate(samples):
         everything, *parts = subsets(sample)
         pairs = [(everything, everything)]
         for part in parts:
@@ -100,6 +121,11 @@ def _nested(pool: Pool) -> Iterator[Case]:
             yield Case(sample, levels)
 
 
+def _of_other_form(corners: Iterable[Sample]) -> list[Sample]:
+    """Ties and edges are kinks, which are costly to judge and say little above the first order."""
+    return [sample for sample in corners if sample.derivation not in ("edges", "ties")]
+
+
 def _deepened(cases: Iterable[Case], levels: int) -> Iterator[Case]:
     """Adds outer levels of two lanes, which take turns in what they batch."""
     for index, case in enumerate(cases):
@@ -109,14 +135,25 @@ def _deepened(cases: Iterable[Case], levels: int) -> Iterator[Case]:
         yield replace(case, layouts=(*outer, *case.layouts)) if missing else case
 
 
-def _differentiated(pool: Pool, order: int) -> Iterator[Case]:
+def _differentiated(pool: Pool, stack: Stack) -> Iterator[Case]:
     own, made = pool.differentiable
+    order, corners = len(stack.modes), pool.differentiable_corners
     if order > 1 and not pool.thorough:
+        far = [sample for sample in corners if sample.derivation == "far"]
+        rest = pool.some([s for s in _of_other_form(corners) if s not in far], 1)
+        corners = far + rest if order == 2 else []
         special = [sample for sample in made if sample.derivation == "values"]
         others = pool.some([sample for sample in made if sample not in special], 3)
-        own, made = (own[:12], special + others) if order == 2 else (own[:2], [])
-    for index, sample in enumerate([*own, *made]):
-        for wrt in _argument_choices(sample, index, pool.thorough):
+        # The stacks of Jacobians share their references, and so can afford more samples.
+        is_shared = order == 2 and JACOBIANS.issuperset(stack.names)
+        own, made = (
+            (own[:12], special + others) if is_shared else (own[: 4 if order == 2 else 2], [])
+        )
+    for index, sample in enumerate([*own, *made, *corners]):
+        choices = _argument_choices(sample, index, pool.thorough)
+        if sample.derivation == "dtype" and sample in corners:  # a real one by itself, too
+            choices = _argument_choices(sample, 0, pool.thorough)
+        for wrt in choices if order < 3 or pool.thorough else choices[:2]:
             columns = sum(sample.tensors[i].numel() for i in wrt)
             rows = sum(output.numel() for output in sample.eager.outputs)
             is_whole = order == 1 and max(rows, columns) <= MAX_WHOLE and can_be_whole(sample, wrt)
@@ -139,6 +176,8 @@ def _batched_and_differentiated(pool: Pool) -> Iterator[Case]:
         one_alone = index % 4 == 3
         wrt = (sample.wrt[index // 4 % len(sample.wrt)],) if one_alone else sample.wrt
         yield Case(sample, (layout,), wrt)
+    for sample in pool.some(pool.differentiable_corners, 3):
+        yield Case(sample, (place(sample, subsets(sample)[0]),), sample.wrt)
 
 
 def _takes_vectors_per_lane(stack: Stack) -> bool:

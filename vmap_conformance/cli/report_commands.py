@@ -9,7 +9,7 @@ from vmap_conformance.errors import UsageError, unknown
 from vmap_conformance.records import expect_file, run_log
 from vmap_conformance.records.atomic import write_atomically
 from vmap_conformance.records.changes import Kind, changes_between
-from vmap_conformance.records.check_names import DEFAULT_CHECKS
+from vmap_conformance.records.check_names import FIRST_CHECKS, LATER_CHECKS
 from vmap_conformance.records.result import Verdicts
 from vmap_conformance.records.store import Store
 from vmap_conformance.records.target import Target
@@ -64,8 +64,9 @@ def diff(before: str, after: tuple[str, ...], form: str, expected: str | None) -
     Separate the logs of shards with commas; those of AFTER may also follow one another.
     """
     store = Store.for_reports(expected)
-    (old, old_checks), (new, new_checks) = (_side(s, store) for s in (before, ",".join(after)))
-    # A run says nothing of what it left out.
+    sides = [_side(name, store) for name in (before, ",".join(after))]
+    (old, old_checks), (new, new_checks) = ((v, _checks_covered(v, whole)) for v, whole in sides)
+    # A side says nothing of what it left out.
     old = {key: verdict for key, verdict in old.items() if key.check in new_checks or key in new}
     new = {key: verdict for key, verdict in new.items() if key.check in old_checks or key in old}
     if not (old and new):
@@ -79,11 +80,18 @@ def diff(before: str, after: tuple[str, ...], form: str, expected: str | None) -
     return int(any(change.kind is Kind.REGRESSION for change in changes))
 
 
-def _side(name: str, store: Store) -> tuple[Verdicts, Collection[str]]:
-    """Its verdicts, and the checks under which it has one for every op."""
+def _checks_covered(verdicts: Verdicts, has_every_op: bool) -> Collection[str]:
+    """Those under which a missing result means that the op does not exist."""
+    ops = {key.op for key in verdicts}
+    later = [check for check in LATER_CHECKS if all((op, check) in verdicts for op in ops)]
+    return (*FIRST_CHECKS, *later) if has_every_op else ()
+
+
+def _side(name: str, store: Store) -> tuple[Verdicts, bool]:
+    """Its verdicts, and whether they cover every op."""
     target = Target.parse(name.removesuffix("/"))
     if target is not None and target in store.targets():
-        return store.read(target), DEFAULT_CHECKS
+        return store.read(target), True
     paths = [Path(name)] if Path(name).is_file() else [Path(part) for part in name.split(",")]
     for path in paths:
         if not path.is_file():
@@ -91,10 +99,10 @@ def _side(name: str, store: Store) -> tuple[Verdicts, Collection[str]]:
     if name.endswith(".txt") and len(paths) == 1:
         target = Target.parse(f"{paths[0].resolve().parent.name}/{paths[0].stem}")
         if target and target.rules:  # it holds only what differs from its neighbour
-            return Store.for_reports(paths[0].resolve().parents[1]).read(target), DEFAULT_CHECKS
-        return expect_file.read(paths[0]).verdicts, DEFAULT_CHECKS
+            return Store.for_reports(paths[0].resolve().parents[1]).read(target), True
+        return expect_file.read(paths[0]).verdicts, True
     run = run_log.merge(paths)
-    return run.verdicts, () if run.existing_ops is None else DEFAULT_CHECKS
+    return run.verdicts, run.existing_ops is not None
 
 
 ALL = [table, diff]

@@ -125,7 +125,7 @@ class Evaluator:
             references = References(trial, loops_of(case.sample))
             if trial.shared_as:
                 references = self._shared.setdefault(trial.shared_as, references)
-            if case.sample.derivation:
+            if case.is_made_up:
                 # A reference that crashes on a made-up input says nothing about the transform.
                 if not self._trail.announce_probe(f"{check} {case}"):
                     return trial, no_verdict("reference-crashes")

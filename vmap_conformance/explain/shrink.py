@@ -48,6 +48,9 @@ def passing_neighbours(case: Case, try_case: TryCase) -> list[str]:
 
 
 def _simpler(case: Case, may_be_whole: bool) -> Iterator[Case]:
+    if case.special:
+        yield from _with_samples(case, _smaller_samples(case.sample))
+        return
     yield from (other for _, other in _plainer_layouts(case))
     for level, layout in enumerate(case.layouts):
         if 2 < layout.size != DRAWS:
@@ -65,6 +68,11 @@ def _simpler(case: Case, may_be_whole: bool) -> Iterator[Case]:
 
 
 def _neighbours(case: Case) -> Iterator[Variation]:
+    if case.special:
+        yield f"valid data in lane {case.special.lane}", replace(case, special=None)
+        return
+    if case.strides not in (None, "contiguous"):
+        yield "contiguous lanes", replace(case, strides="contiguous")
     yield from _plainer_layouts(case)
     for level, layout in enumerate(case.layouts):
         if None in layout.in_dims:

@@ -10,7 +10,11 @@ _SIZE = 2048
 
 
 class _Note(ctypes.Structure):
-    _fields_ = (("is_probe", ctypes.c_bool), ("text", ctypes.c_char * _SIZE))
+    _fields_ = (
+        ("count", ctypes.c_uint64),
+        ("is_probe", ctypes.c_bool),
+        ("text", ctypes.c_char * _SIZE),
+    )
 
 
 class Breadcrumb(Trail):
@@ -27,7 +31,13 @@ class Breadcrumb(Trail):
     def is_probe(self) -> bool:
         return self._note.is_probe
 
+    @property
+    def count(self) -> int:
+        """Of the announcements so far."""
+        return self._note.count
+
     def announce(self, text: str) -> None:
+        self._note.count += 1
         self._note.is_probe, self._note.text = False, text.encode()[: _SIZE - 1]
 
     def announce_probe(self, label: str) -> bool:

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterable
@@ -29,6 +30,7 @@ START_METHOD_VARIABLE = "VMAP_CONFORMANCE_START_METHOD"
 _MAX_CRASHING_PROBES = 50
 _OPS_PER_FORK = 25  # so that whatever an op leaks is soon given back
 _START_TIMEOUT = 600
+_PROBE_TIMEOUT = 30
 
 T = TypeVar("T")
 Task = Callable[[Session, str, str], T]  # given an op and a check
@@ -117,7 +119,7 @@ class Sandbox:
         self._crumb.announce("preparing the samples")
         try:
             self._pipe.send((task, op, check, self._deadly_probes))
-            if not self._pipe.poll(self._session.options.timeout):
+            if not self._await_reply():
                 self.close()
                 return _Death(Status.TIMEOUT, f"killed after {self._session.options.timeout:g} s")
             reply = self._pipe.recv()
@@ -134,6 +136,18 @@ class Sandbox:
         if isinstance(reply, Result) and _leaves_damage(reply):
             self.close()
         return reply
+
+    def _await_reply(self) -> bool:
+        """A made-up input may send the eager op into an endless loop, which is cut short."""
+        deadline = time.monotonic() + self._session.options.timeout
+        seen = None
+        while (left := deadline - time.monotonic()) > 0:
+            if self._pipe.poll(min(left, _PROBE_TIMEOUT)):
+                return True
+            if self._crumb.is_probe and self._crumb.count == seen:
+                return False
+            seen = self._crumb.count
+        return False
 
     def _start(self) -> None:
         self._pipe, childs_end = self._context.Pipe()

@@ -116,6 +116,8 @@ class FiniteDifferences:
         doubt = self._rounding
         for estimate, weight in self._other_estimates():
             drift = weight * (estimate - self.values).abs().nan_to_num(torch.inf, torch.inf)
+            if self._trial.case.projected:  # whatever kink one entry shows is in all of them
+                drift = drift.max().expand_as(drift)
             # A difference of exactly 0 may only mean that the function rounds the step away.
             blind = torch.where((estimate == 0) | (self.values == 0), self._coarse_rounding, 0)
             doubt = torch.maximum(doubt, torch.maximum(drift, blind))
@@ -140,8 +142,9 @@ class FiniteDifferences:
         yield self._run(self._inputs, 3 * self._step), 1
         # The shorter step shows a saw that is finer than the usual one, as fmod by a tiny number.
         yield self._run(self._inputs, 16 ** (-1 / self._order) * self._step), 1
-        # These show the whole of a kink, but also the honest change of a smooth derivative.
-        yield from ((self._run(x, self._step), 0.25) for x in self._beside(8 * self._step, 3))
+        # These show a kink, but over the long steps of a high order also a smooth change.
+        weight = 1 if self._order < 3 else 0.25
+        yield from ((self._run(x, self._step), weight) for x in self._beside(8 * self._step, 3))
 
     def _points_that_may_jump(self) -> Iterator[Sequence[Tensor]]:
         """Central differences never see the point itself, where a function may take another value.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.linalg import LinAlgError
 
-from vmap_conformance.judge import derivatives, rounding
+from vmap_conformance.judge import derivatives, rounding, special
 from vmap_conformance.judge.compare import difference_in_form, differing
 from vmap_conformance.judge.dispute import About, Dispute
 from vmap_conformance.judge.refusals import is_needless_guard, refusal_code
@@ -75,6 +75,11 @@ def _equals_the_strided_loop(dispute: Dispute) -> Tensor | bool:
 def _is_undefined(dispute: Dispute) -> bool:
     """Only derived samples are excused: an op's own samples are valid by definition."""
     sample = dispute.sample
+    if change := dispute.case.special:
+        lanes = [list(lane) for lane in sample.lanes]
+        for lane in lanes:
+            lane[change.position] = change.put_into(lane[change.position])
+        sample = sample.derive("values", str(change), lanes=tuple(map(tuple, lanes)))
     if not sample.derivation:
         return False
     return writes_collide(sample) or (dispute.trial.order > 0 and cholesky_fails(sample))
@@ -117,6 +122,18 @@ EXCUSES = (
         About.SHAPE,
         _has_no_definite_shape,
         "The shape depends on the data, and a batch of no lanes has none.",
+    ),
+    Excuse(
+        "own-lane-overflow",
+        About.REFERENCE,
+        special.is_overflow_in_its_own_lane,
+        "The lane with the special value overflows, to NaN on one side and infinity on the other.",
+    ),
+    Excuse(
+        "out-of-bounds-read",
+        About.REFERENCE | About.RAISING,
+        special.reads_out_of_bounds,
+        "Given this index, the eager kernel itself reads outside its input.",
     ),
     Excuse(
         "residue",

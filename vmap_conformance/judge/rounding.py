@@ -20,6 +20,8 @@ def is_ill_conditioned(dispute: Dispute) -> Tensor | bool:
     references = dispute.references
     if references.plain.error:
         return False
+    if dispute.sample.derivation == "edges" and not dispute.trial.order:
+        return False  # the very question is on which side of its edge a value falls
     if dispute.about is About.REFERENCE:
         return _is_within_scatter(dispute)
     # Nudges would also excuse a formula that is wrong only at an exact zero. Finite differences

@@ -141,13 +141,25 @@ def _recurrent(kind: str, make: Make) -> Samples:
         yield SampleInput(sequence, states if kind == "lstm" else states[0], weights, *options)
 
 
+def _weight_norm(make: Make) -> Samples:
+    for shape, dim in [((3, 4), 0), ((3, 4), 1), ((2, 3, 2), 0), ((2, 3, 2), 1)]:
+        lengths = make([n if d == dim else 1 for d, n in enumerate(shape)])
+        yield SampleInput(make(shape), lengths, dim)
+
+
+def _grouped_mm(make: Make) -> Samples:
+    ends = torch.tensor([4, 8], dtype=torch.int32, device=make(()).device)
+    yield SampleInput(make((2, 4, 8)), make((2, 8, 4)))
+    yield SampleInput(make((8, 4)), make((2, 4, 4)), offs=ends)
+
+
 def _opinfo(name: str, op: Any, samples: Callable[[Make], Samples], **fields: Any) -> Any:
     def sample_inputs(info: Any, device: str, dtype: torch.dtype, requires_grad: bool) -> Samples:
         options: dict[str, Any] = {"device": device, "dtype": dtype, "requires_grad": requires_grad}
         return samples(partial(make_tensor, low=-1, high=1, **options))
 
     fields = {"method_variant": None, "inplace_variant": None, **fields}
-    floats = opinfo_class("_dispatch_dtypes")((torch.float32, torch.float64))
+    floats = opinfo_class("_dispatch_dtypes")(fields.pop("dtypes", (torch.float32, torch.float64)))
     return OpInfo(name, op=op, dtypes=floats, sample_inputs_func=sample_inputs, **fields)
 
 
@@ -171,6 +183,8 @@ EXTRA_OPINFOS = [
     _wider("nn.functional.embedding", _embedding),
     _wider("linalg.det", _singular_matrices),
     _wider("cdist", _cdist),
+    _opinfo("_weight_norm", torch._weight_norm, _weight_norm),
+    _opinfo("_grouped_mm", torch._grouped_mm, _grouped_mm, dtypes=[torch.float32]),
     _opinfo("nn.functional.fold", F.fold, _fold),
     _opinfo("nn.functional.affine_grid", F.affine_grid, _affine_grid),
     *(_opinfo(kind, getattr(torch, kind), partial(_recurrent, kind)) for kind in _GATES),

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from vmap_conformance.ops.parameters import Parameter
 from vmap_conformance.ops.pinned import Pin
 from vmap_conformance.ops.quirks import Trait
 
@@ -36,6 +37,7 @@ class Op:
     # Called as (fn, *args, **kwargs), to keep `fn` on the domain where it has a derivative.
     gradcheck_wrapper: Function | None = None
     dim_arguments: frozenset[int] | None = None  # positions that name a dim; None if unknown
+    parameters: Sequence[Parameter] = ()  # those whose other values may be tried
     backward_noise: float = 0.0  # how far two runs of backward may differ
     rtol: float | None = None
     atol: float | None = None

@@ -1,21 +1,17 @@
 """Makes an op from one of torch's OpInfos."""
 
-import inspect
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from vmap_conformance.internals import opinfo_db
-from vmap_conformance.internals.schemas import argument_names
 from vmap_conformance.ops.op import Example, Function, NotApplicable, Op
+from vmap_conformance.ops.parameters import dim_positions, parameters_of
 from vmap_conformance.ops.pinned import all_pins
 from vmap_conformance.ops.quirks import traits_of
 from vmap_conformance.records.target import DEFAULT_DTYPE, DTYPES
 
-DIM_NAME = re.compile(r"(\w+_)?(dim(ension)?s?\d?|axis\d?|axes)|source|destination")
 _NEAREST_FIRST = ("float64", "complex128", *DTYPES, "float8_e4m3fn")
 
 
@@ -36,6 +32,7 @@ def from_opinfo(info: Any, device: str, dtype_name: str) -> Op:
         variants[f"as {alias.name}"] = alias.op
         variants[f"as the method {alias.name}"] = alias.method_variant
     aten_names = [info.aten_name, info.name.replace(".", "_"), info.name.rpartition(".")[2]]
+    parameters = parameters_of(info.op, filter(None, aten_names))
     return Op(
         name=info.full_name,
         fn=info.op,
@@ -47,26 +44,10 @@ def from_opinfo(info: Any, device: str, dtype_name: str) -> Op:
         variants={name: fn for name, fn in variants.items() if callable(fn)},
         inplace=info.inplace_variant,
         gradcheck_wrapper=info.gradcheck_wrapper,
-        dim_arguments=dim_positions(info.op, filter(None, aten_names)),
+        dim_arguments=dim_positions(parameters),
+        parameters=parameters or (),
         backward_noise=0.0 if device == "cpu" else info.gradcheck_nondet_tol,
         pins=all_pins().get(info.full_name, ()),
-    )
-
-
-def dim_positions(fn: Function, aten_names: Iterable[str] = ()) -> frozenset[int] | None:
-    """The positions of the arguments that name dims; None if no signature tells."""
-    signatures = [names for op in (fn, *aten_names) for names in argument_names(op)]
-    with suppress(TypeError, ValueError):
-        parameters = inspect.signature(fn).parameters.values()
-        if not any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
-            signatures.append([parameter.name for parameter in parameters])
-    if not signatures:
-        return None
-    return frozenset(
-        index
-        for names in signatures
-        for index, name in enumerate(names)
-        if DIM_NAME.fullmatch(name)
     )
 
 

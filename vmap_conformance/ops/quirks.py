@@ -14,6 +14,10 @@ class Trait(Flag):
     READS_PAST_ITS_INPUT = auto()  # follow each input in memory with copies of itself
     GROWS_UNINITIALISED = auto()  # derive no samples whose output is larger than the input
     ERRATIC_ON_ZEROS = auto()  # derive no samples with exact zeros
+    TRUSTS_ITS_INDICES = auto()  # give it no index, offset or length out of range
+    LOOPS_BY_VALUE = auto()  # give it no infinite or huge value
+    NEEDS_GENERIC_VALUES = auto()  # derive no ties, edges or operands far apart
+    IGNORES_A_TRIANGLE = auto()  # also differentiate it without its `gradcheck_wrapper`
     OWN_DERIVATIVE = auto()  # finite differences have no say
     MAY_STOP_GRADIENTS = auto()  # finite differences hold still what it detaches
     COMPILES = auto()  # it runs on dynamo, as a compiled function or `torch.cond` does
@@ -48,7 +52,7 @@ QUIRKS = (
         Trait.TRUSTS_ITS_INPUT,
         "native_batch_norm _native_batch_norm_legit _batch_norm_with_update _segment_reduce.* "
         "max_pool2d_with_indices_backward lu_unpack linalg.ldl_solve lstm gru rnn_tanh rnn_relu "
-        "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",
+        "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu _weight_norm _grouped_mm",
         "Given shapes that do not fit, they read or write out of bounds instead of raising.",
     ),
     Quirk(
@@ -92,6 +96,26 @@ QUIRKS = (
         "nn.functional.max_unpool?d",
         "Their samples repeat indices, which is undefined. The .grad variants do not.",
     ),
+    Quirk(
+        Trait.LOOPS_BY_VALUE,
+        "special.*_polynomial_* special.zeta",
+        "They take a step for each unit of a value, so an infinite one never ends.",
+    ),
+    Quirk(
+        Trait.NEEDS_GENERIC_VALUES,
+        "linalg.lstsq* linalg.eig linalg.eigvals linalg.pinv.singular *_lowrank",
+        "Equal entries make the rank or an eigenvalue degenerate, where the result is arbitrary.",
+    ),
+    Quirk(
+        Trait.IGNORES_A_TRIANGLE,
+        "triangular_solve",
+        "It is documented to read one triangle, so its derivative by the other is zero.",
+    ),
+    Quirk(
+        Trait.TRUSTS_ITS_INDICES,
+        "_unsafe_* lu_solve linalg.lu_solve",
+        "They use their indices unchecked, and would write out of bounds.",
+    ),
     Quirk(Trait.OWN_DERIVATIVE, "to_sparse", "Its gradient is masked to the stored entries."),
     Quirk(
         Trait.OWN_DERIVATIVE,
@@ -99,6 +123,29 @@ QUIRKS = (
         "They exist to show that a custom backward is honoured, so theirs is not the derivative.",
     ),
 )
+
+# Options that state a promise about the data, or leave the result open. They are never flipped.
+CONTRACT_OPTIONS = frozenset(
+    [
+        *("assume_unique", "hermitian", "include_last_offset", "unsafe"),  # promises
+        *("sorted", "stable", "full_matrices", "some"),  # the order or a basis is left open
+        *("scale_grad_by_freq", "sparse", "sparse_grad", "requires_grad"),  # another gradient
+        *("inplace", "pin_memory", "non_blocking"),  # not about the values
+    ]
+)
+# Schemas say only `str`. The eager op rejects the choices that are meant for another op.
+ENUMERATED_OPTIONS = {
+    "reduction": ("none", "mean", "sum"),
+    "reduce": ("sum", "prod", "mean", "amax", "amin"),
+    "approximate": ("none", "tanh"),
+    "rounding_mode": ("floor", "trunc"),
+    "norm": ("forward", "backward", "ortho"),
+    "interpolation": ("linear", "lower", "higher", "midpoint", "nearest"),
+    "padding_mode": ("zeros", "border", "reflection"),
+    "pad_mode": ("constant", "reflect", "replicate", "circular"),
+    "side": ("left", "right"),
+    "UPLO": ("L", "U"),
+}
 
 
 def traits_of(name: str) -> Trait:

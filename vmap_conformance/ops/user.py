@@ -15,7 +15,8 @@ from vmap_conformance.internals.compiler import compiles, running_eagerly
 from vmap_conformance.internals.pytree import deep_leaves, deep_map
 from vmap_conformance.ops import modules, vetting
 from vmap_conformance.ops.op import Example, Function, Op
-from vmap_conformance.ops.opinfo import dim_positions, from_opinfo
+from vmap_conformance.ops.opinfo import from_opinfo
+from vmap_conformance.ops.parameters import dim_positions, parameters_of
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.surroundings import Surroundings
 from vmap_conformance.ops.tensors import is_inexact
@@ -97,7 +98,7 @@ def from_callable(
         dtype=next((t for t in tensors if is_inexact(t)), tensors[0]).dtype,
         device=str(tensors[0].device),
         traits=_TRAITS | traits,
-        dim_arguments=frozenset() if state else dim_positions(fn) or None,
+        dim_arguments=frozenset() if state else dim_positions(parameters_of(fn)) or None,
         unbatched=unbatched,
         state_argument=0 if state else None,
         generators=surroundings.generators,

@@ -7,7 +7,8 @@ from itertools import pairwise
 
 from vmap_conformance.errors import UsageError, unknown
 
-DEFAULT_CHECKS = (
+# What `check` runs unless told otherwise, and what every expect file has.
+FIRST_CHECKS = (
     "vmap",
     "vmap_nested",
     "vmap_empty",
@@ -27,12 +28,28 @@ DEFAULT_CHECKS = (
     "jacrev_jacfwd",
     "jacrev_jacrev",
 )
-
-TORCH_FUNC_STEPS = (
-    *("vmap", "grad", "vjp", "jvp", "jacrev", "jacfwd", "hessian"),
-    *("linearize", "functionalize"),
+# An expect file may predate these.
+LATER_CHECKS = (
+    *("vmap_values", "vmap_strides", "vmap_jvp_inplace", "jvp_grad", "backward_vmap_grad"),
+    *("grad_grad_grad", "grad_jvp_grad", "jvp_jvp_jvp"),
 )
-STEPS = (*TORCH_FUNC_STEPS, "backward", "compile")
+DEFAULT_CHECKS = FIRST_CHECKS + LATER_CHECKS  # of the sweep
+GROUPS = {
+    "vmap": (*FIRST_CHECKS[:7], "vmap_values", "vmap_strides"),
+    "First derivatives": ("grad", "jvp", "jacrev", "jacfwd"),
+    "vmap with derivatives": (
+        *("vmap_grad", "vmap_jvp", "grad_vmap", "vmap_jvp_inplace", "backward_vmap_grad"),
+    ),
+    "Higher derivatives": (
+        *("hessian", "jacfwd_jacfwd", "jacrev_jacfwd", "jacrev_jacrev", "jvp_grad"),
+        *("grad_grad_grad", "grad_jvp_grad", "jvp_jvp_jvp"),
+    ),
+}
+
+STEPS = (
+    *("vmap", "grad", "vjp", "jvp", "jacrev", "jacfwd", "hessian"),
+    *("linearize", "functionalize", "backward", "compile"),
+)
 MAX_DEPTH = 5
 
 
@@ -69,6 +86,14 @@ def _why_impossible(steps: Sequence[str]) -> str:
 def in_order(names: Iterable[str]) -> list[str]:
     """Without repeats: default checks as listed, then other stacks by name."""
     return sorted(set(names), key=rank_of)
+
+
+def in_groups(names: Iterable[str]) -> dict[str, list[str]]:
+    """By the title under which a table shows them."""
+    left = in_order(names)
+    groups = {title: [n for n in group if n in left] for title, group in GROUPS.items()}
+    groups["Other stacks"] = [name for name in left if name not in DEFAULT_CHECKS]
+    return {title: group for title, group in groups.items() if group}
 
 
 def rank_of(name: str) -> tuple[int, str]:

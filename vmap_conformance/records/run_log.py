@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vmap_conformance.errors import UsageError
-from vmap_conformance.records.check_names import DEFAULT_CHECKS
+from vmap_conformance.records.check_names import FIRST_CHECKS
 from vmap_conformance.records.result import Key, Result, Verdicts
 from vmap_conformance.records.target import Target
 
@@ -59,7 +59,7 @@ class Run:
     def existing_ops(self) -> set[str] | None:
         """Every op of the list, if the run was complete enough to tell."""
         ops = {key.op for key in self.results}
-        is_whole = all((op, check) in self.results for op in ops for check in DEFAULT_CHECKS)
+        is_whole = all((op, check) in self.results for op in ops for check in FIRST_CHECKS)
         return ops if is_whole and len(ops) == self.header.total_ops else None
 
 

@@ -44,7 +44,7 @@ def _page_data(table: Table) -> dict[str, object]:
     for target, rows in table.rows.items():
         grid = [[op, indices(row)] for op, row in rows.items()]
         targets.append({**vars(target), "totals": table.totals[target], "grid": grid})
-    return {"checks": checks, "cells": list(cells), "targets": targets}
+    return {"checks": checks, "groups": table.groups, "cells": list(cells), "targets": targets}
 
 
 def as_svg(table: Table) -> str:

@@ -12,7 +12,7 @@ from functools import cache
 from typing import NamedTuple
 
 from vmap_conformance.errors import UsageError
-from vmap_conformance.records.check_names import in_order, select_checks
+from vmap_conformance.records.check_names import FIRST_CHECKS, in_groups, in_order, select_checks
 from vmap_conformance.records.notes import read_notes
 from vmap_conformance.records.options import select
 from vmap_conformance.records.result import Status, Verdict
@@ -41,8 +41,12 @@ class Table:
     totals: dict[Target, dict[str, Counter[Status]]]
 
     @property
+    def groups(self) -> dict[str, list[str]]:
+        return in_groups(check for totals in self.totals.values() for check in totals)
+
+    @property
     def checks(self) -> list[str]:
-        return in_order(check for totals in self.totals.values() for check in totals)
+        return [check for group in self.groups.values() for check in group]
 
     @classmethod
     def load(
@@ -150,7 +154,7 @@ def as_markdown(table: Table) -> str:
     for target in table.rows:
         if not (target.rules and target.stock in table.rows):
             lines += ["", f"## Ops for {escaped(str(target))}", "", *_grid(table, target)]
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines).rstrip() + "\n"
 
 
 def _totals(totals: dict[str, Counter[Status]]) -> Iterator[str]:
@@ -170,15 +174,20 @@ def _grid(table: Table, target: Target) -> Iterator[str]:
     if twin:
         yield "Where `batch_rules` changes a status, the cell reads stock -> with the rules."
         yield ""
-    lines = (
-        [code(op), *_columns(checks, rows.get(op, ()), with_rules.get(op, ()))]
-        for op in sorted({*rows, *with_rules})
-    )
-    yield from markdown_rows(["op", *checks, "reasons and notes"], lines)
+    groups = in_groups(checks) if len(checks) > len(FIRST_CHECKS) else {"": list(checks)}
+    for title, group in groups.items():
+        yield from [f"### {title}", ""] if title else []
+        lines = (
+            [code(op), *_columns(tuple(group), rows.get(op, ()), with_rules.get(op, ()))]
+            for op in sorted({*rows, *with_rules})
+        )
+        yield from markdown_rows(["op", *group, "reasons and notes"], lines)
+        yield from [""] if title else []
 
 
 @cache
 def _columns(checks: Sequence[str], stock: Row, with_rules: Row) -> list[str]:
+    stock = tuple(cell for cell in stock if cell.check in checks)
     before, after = ({cell.check: cell.status for cell in row} for row in (stock, with_rules))
     reasons = [str(Verdict(c.status, c.reason)) for c in stock if c.status not in _UNREMARKABLE]
     remarks = [*dict.fromkeys(reasons), *dict.fromkeys(cell.note for cell in stock if cell.note)]

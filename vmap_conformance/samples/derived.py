@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from vmap_conformance.ops.op import dtype_name
-from vmap_conformance.ops.opinfo import DIM_NAME
+from vmap_conformance.ops.parameters import DIM_NAME
 from vmap_conformance.ops.tensors import is_hermitian, is_inexact
 from vmap_conformance.samples.sample import Sample
 from vmap_conformance.samples.template import ArgumentKey
@@ -29,24 +29,24 @@ def keyed(derivation: Derivation, source: Sample) -> Iterator[Sample]:
         yield replace(sample, key=f"{source.key}/{derivation.__name__}/{index}")
 
 
-def _arguments(sample: Sample) -> list[int]:
+def arguments_of(sample: Sample) -> list[int]:
     """The positions of all tensors but a module's state, whose shapes belong to the module."""
     return [i for i in range(len(sample.tensors)) if i not in sample.state]
 
 
 def _operands(sample: Sample) -> list[int]:
-    return _arguments(sample)[:_MAX_OPERANDS]
+    return arguments_of(sample)[:_MAX_OPERANDS]
 
 
-def _inexact(sample: Sample) -> list[int]:
+def inexact_of(sample: Sample) -> list[int]:
     """A module's inputs come before its state, since most generators take only the first few."""
-    positions = [*_arguments(sample), *sample.state]
+    positions = [*arguments_of(sample), *sample.state]
     return [i for i in positions if is_inexact(sample.tensors[i]) and sample.tensors[i].numel()]
 
 
 def _each_and_all(sample: Sample) -> Iterator[tuple[str, list[int]]]:
-    yield "all tensors", _arguments(sample)
-    if len(_arguments(sample)) > 1:
+    yield "all tensors", arguments_of(sample)
+    if len(arguments_of(sample)) > 1:
         yield from ((f"tensor {i}", [i]) for i in _operands(sample))
 
 
@@ -68,12 +68,6 @@ def _dim_arguments(sample: Sample) -> Iterator[tuple[ArgumentKey, Any]]:
             yield key, value
 
 
-def _with_argument(sample: Sample, kind: str, key: ArgumentKey, value: Any) -> Sample:
-    name = key if isinstance(key, str) else f"argument {key}"
-    template = sample.template.with_argument(key, value)
-    return sample.derive(kind, f"{name}={value}", template=template)
-
-
 def _map_dims(value: Any, change: Callable[[int], int]) -> Any:
     return change(value) if isinstance(value, int) else type(value)(map(change, value))
 
@@ -89,14 +83,14 @@ def other_dims(sample: Sample) -> Iterator[Sample]:
         mirrored = _map_dims(value, lambda dim: dim - rank if dim >= 0 else dim + rank)
         ends = (0, -1, -rank) if isinstance(value, int) else ()
         for dims in [mirrored, *sorted(set(ends) - {value, mirrored} if ends else ())]:
-            yield _with_argument(sample, "dim", key, dims)
+            yield sample.with_argument("dim", key, dims)
 
 
 def no_dims(sample: Sample) -> Iterator[Sample]:
     """An empty list means every dim to some ops and none to others, and a rule must agree."""
     for key, value in _dim_arguments(sample):
         if not isinstance(value, int):
-            yield _with_argument(sample, "dim", key, type(value)())
+            yield sample.with_argument("dim", key, type(value)())
 
 
 def zero_dim_operands(sample: Sample) -> Iterator[Sample]:
@@ -119,7 +113,7 @@ def equal_sizes(sample: Sample) -> Iterator[Sample]:
     if len(sizes) > 1 and not sample.state:
         cut = slice(min(sizes))
         yield sample.map_tensors(
-            "size", "all sizes equal", lambda t: t[(cut,) * t.dim()].clone(), _arguments(sample)
+            "size", "all sizes equal", lambda t: t[(cut,) * t.dim()].clone(), arguments_of(sample)
         )
 
 
@@ -131,15 +125,15 @@ def exact_zeros(sample: Sample) -> Iterator[Sample]:
 
         return change
 
-    for position in _inexact(sample)[:2]:
-        change = _decoupled if _is_definite(sample.tensors[position]) else zero_every(3)
+    for position in inexact_of(sample)[:2]:
+        change = _decoupled if is_definite(sample.tensors[position]) else zero_every(3)
         yield sample.map_tensors("values", f"zeros in tensor {position}", change, [position])
-    for position in _inexact(sample)[:1]:
-        if sample.tensors[position].numel() > 4 and not _is_definite(sample.tensors[position]):
+    for position in inexact_of(sample)[:1]:
+        if sample.tensors[position].numel() > 4 and not is_definite(sample.tensors[position]):
             yield sample.map_tensors("values", "a single zero", zero_every(2**40), [position])
 
 
-def _is_definite(tensor: Tensor) -> bool:
+def is_definite(tensor: Tensor) -> bool:
     """An op may need its matrices positive-definite, and not check that they are."""
     if not is_hermitian(tensor) or tensor.shape[-1] < 2:
         return False
@@ -154,7 +148,7 @@ def _decoupled(matrices: Tensor) -> Tensor:
 
 def identity_matrices(sample: Sample) -> Iterator[Sample]:
     """The first lane is the identity; the others stay as they are."""
-    for position in _inexact(sample)[:2]:
+    for position in inexact_of(sample)[:2]:
         tensor = sample.tensors[position]
         if tensor.dim() >= 2 and tensor.shape[-1] == tensor.shape[-2] > 1:
             identity = torch.eye(tensor.shape[-1]).to(tensor).expand_as(tensor).contiguous()
@@ -164,32 +158,25 @@ def identity_matrices(sample: Sample) -> Iterator[Sample]:
 
 
 def spread_values(sample: Sample) -> Iterator[Sample]:
-    for position in _inexact(sample)[:1]:
+    for position in inexact_of(sample)[:1]:
         yield sample.map_tensors("values", "values spread 8 times", lambda t: t * 8, [position])
 
 
 def python_scalars(sample: Sample) -> Iterator[Sample]:
     """float32 tensors beside a Python float, which must not widen them."""
-    if not _inexact(sample):
+    if not inexact_of(sample):
         return
-    single = _cast(sample, torch.float32, _inexact(sample))
+    single = _cast(sample, torch.float32, inexact_of(sample))
     beside = [single] if any(type(v) is float for _, v in sample.template.constants()) else []
     if len(sample.tensors) > 1 and not sample.state:
-        beside += [_with_scalar(single, position, 1.5) for position in _inexact(sample)[:3]]
+        beside += [
+            single.with_constant("dtype", f"tensor {position} a Python float", position, 1.5)
+            for position in inexact_of(sample)[:3]
+        ]
     for narrow in beside:
         yield narrow
         if any(t.dim() for t in narrow.tensors) and all(t.numel() for t in narrow.tensors):
             yield from islice(zero_dim_operands(narrow), 1)
-
-
-def _with_scalar(sample: Sample, position: int, scalar: float) -> Sample:
-    return sample.derive(
-        "dtype",
-        f"tensor {position} a Python float",
-        template=sample.template.with_constant(position, scalar),
-        lanes=tuple(lane[:position] + lane[position + 1 :] for lane in sample.lanes),
-        wrt=tuple(i - (i > position) for i in sample.wrt if i != position),
-    )
 
 
 def _cast(sample: Sample, dtype: torch.dtype, at: list[int]) -> Sample:
@@ -198,18 +185,18 @@ def _cast(sample: Sample, dtype: torch.dtype, at: list[int]) -> Sample:
             return tensor.to(dtype)
         return tensor.to(dtype.to_complex()) if dtype.is_floating_point else tensor.real.to(dtype)
 
-    which = f"tensor {at[0]}" if len(at) < len(_inexact(sample)) else "all"
+    which = f"tensor {at[0]}" if len(at) < len(inexact_of(sample)) else "all"
     return sample.map_tensors("dtype", f"{which} in {dtype_name(dtype)}", change, at)
 
 
 def single_precision(sample: Sample) -> Iterator[Sample]:
-    if _inexact(sample):
-        yield _cast(sample, torch.float32, _inexact(sample))
+    if inexact_of(sample):
+        yield _cast(sample, torch.float32, inexact_of(sample))
 
 
 def mixed_dtypes(sample: Sample) -> Iterator[Sample]:
     """float32 but for one operand, whole or 0-d: promotion treats the two differently."""
-    positions = _inexact(sample)
+    positions = inexact_of(sample)
     if not positions:
         numbers = [i for i in _operands(sample) if sample.tensors[i].dtype is torch.int64]
         for position in numbers:
@@ -228,13 +215,20 @@ def _whole_and_zero_dim(sample: Sample, position: int) -> Iterator[Sample]:
         yield sample.map_tensors("dtype", "0-d", lambda t: t.flatten()[0].clone(), [position])
 
 
+def numbers_beyond_the_dtype(sample: Sample) -> Iterator[Sample]:
+    """int32 tensors beside a Python int that they cannot hold."""
+    if len(inexact_of(sample)) == len(sample.tensors) == 2:
+        narrow = _cast(sample, torch.int32, [0, 1])
+        yield narrow.with_constant("dtype", "tensor 1 a large Python int", 1, 2**40)
+
+
 def dims_out_of_range(sample: Sample) -> Iterator[Sample]:
     """Just outside, where the batch dim would make room for them."""
     rank = _rank(sample)
     for key, value in _dim_arguments(sample):
         for dim in (rank, rank + 1, -rank - 1, -rank - 2):
             dims = dim if isinstance(value, int) else type(value)([*value[:-1], dim])
-            yield _with_argument(sample, "dim", key, dims)
+            yield sample.with_argument("dim", key, dims)
 
 
 def lowest_ranks(sample: Sample) -> Iterator[Sample]:

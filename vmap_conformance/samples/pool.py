@@ -8,7 +8,7 @@ from itertools import chain
 from vmap_conformance.ops.op import NotApplicable, Op
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import generator_from
-from vmap_conformance.samples import derived
+from vmap_conformance.samples import corners, derived
 from vmap_conformance.samples.derived import Derivation
 from vmap_conformance.samples.differentiable import for_derivatives
 from vmap_conformance.samples.drawing import draw_samples
@@ -66,6 +66,10 @@ class Pool:
         return list(self._accepted(self.own))
 
     @cached_property
+    def corners(self) -> list[Sample]:
+        return list(self._in_corners(self.own))
+
+    @cached_property
     def invalid(self) -> list[Sample]:
         """Calls that the eager op rejects: those its author lists, and derived ones."""
         listed, _ = draw_samples(self.op, self.op.draw_invalid, "error", self.seed, self.trail)
@@ -76,20 +80,26 @@ class Pool:
     @cached_property
     def differentiable(self) -> tuple[list[Sample], list[Sample]]:
         """Samples for derivatives: the op's own, the most varied first, and derived ones."""
+        own = [sample for sample in map(for_derivatives, self._for_derivatives) if sample]
+        if not own:
+            raise NotApplicable("not-differentiable")
+        made = map(for_derivatives, self._accepted(self._for_derivatives, per_kind=1))
+        return own, [sample for sample in made if sample]
+
+    @cached_property
+    def differentiable_corners(self) -> list[Sample]:
+        made = map(for_derivatives, self._in_corners(self._for_derivatives))
+        return [sample for sample in made if sample]
+
+    @cached_property
+    def _for_derivatives(self) -> list[Sample]:
         if not self.source:
             self.own  # noqa: B018  (raises if nothing applies)
         if Trait.UNDEFINED_DERIVATIVE in self.op.traits:
             raise NotApplicable("undefined-on-samples")
         drawn, _ = self._drawn(requires_grad=True)
         drawn = [replace(s, wrapper=self.op.gradcheck_wrapper) for s in drawn if s.tensors]
-        sources = [
-            self._distinct(sample) for sample in self.some(drawn, 40) if not sample.eager.fails
-        ]
-        own = [sample for sample in map(for_derivatives, sources) if sample]
-        if not own:
-            raise NotApplicable("not-differentiable")
-        made = map(for_derivatives, self._accepted(sources, per_kind=1))
-        return own, [sample for sample in made if sample]
+        return [self._distinct(s) for s in self.some(drawn, 40) if not s.eager.fails]
 
     def some(self, samples: Sequence[Sample], count: int) -> list[Sample]:
         """The `count` most varied samples; in a thorough run, all of them."""
@@ -119,7 +129,8 @@ class Pool:
         traits = self.op.traits
         shapes, before = ([tensor.shape for tensor in s.tensors] for s in (made, source))
         if Trait.TRUSTS_ITS_INPUT in traits:
-            return shapes == before and made.template is source.template
+            is_same_call = made.template is source.template or made.derivation == "options"
+            return shapes == before and is_same_call
         if Trait.GROWS_UNINITIALISED in traits:
             return all(y.numel() <= made.tensors[0].numel() for y in made.eager.outputs)
         if Trait.USERS_OWN in traits:  # new 0-d operands would show torch's faults, not the op's
@@ -142,6 +153,18 @@ class Pool:
             self.derive(sources, of_values, is_accepted, 2),
             self.derive(sources, derived.OF_FORM, is_in_domain, per_kind),
         )
+
+    def _in_corners(self, sources: Sequence[Sample]) -> Iterator[Sample]:
+        def is_in_domain(sample: Sample) -> bool:
+            return (
+                bool(sample.eager.outputs) and sample.has_finite_outputs and not sample.eager.grows
+            )
+
+        of_values = () if Trait.NEEDS_GENERIC_VALUES in self.op.traits else corners.OF_VALUES
+        # A user's function is asked about values alone: other forms would show torch's faults.
+        of_form = [*corners.OF_FORM, corners.options_unseen_in(sources)]
+        of_form = [] if Trait.USERS_OWN in self.op.traits else of_form
+        return self.derive(sources, [*of_values, *of_form], is_in_domain, per_kind=1)
 
     def _distinct(self, sample: Sample) -> Sample:
         return with_distinct_lanes(sample, generator_from(self.seed, self.op.name, sample.label))

@@ -24,7 +24,7 @@ from vmap_conformance.ops.tensors import (
     is_finite,
 )
 from vmap_conformance.samples.precision import computed_in
-from vmap_conformance.samples.template import Template, Tensors
+from vmap_conformance.samples.template import ArgumentKey, Template, Tensors
 from vmap_conformance.samples.trail import Trail
 
 LANES = 6  # enough for nested batches of 2 by 3; larger batches repeat them
@@ -187,6 +187,21 @@ class Sample:
         """The same call through an alias, a method or the in-place form."""
         key = f"{self.key}/{name.replace(' ', '_')}"
         return self.derive("variant", name, key=key, fn=fn, **changes)
+
+    def with_argument(self, derivation: str, key: ArgumentKey, value: Any) -> "Sample":
+        name = key if isinstance(key, str) else f"argument {key}"
+        template = self.template.with_argument(key, value)
+        return self.derive(derivation, f"{name}={value}", template=template)
+
+    def with_constant(self, derivation: str, how: str, position: int, value: Any) -> "Sample":
+        """With a Python value in place of one tensor."""
+        return self.derive(
+            derivation,
+            how,
+            template=self.template.with_constant(position, value),
+            lanes=tuple(lane[:position] + lane[position + 1 :] for lane in self.lanes),
+            wrt=tuple(i - (i > position) for i in self.wrt if i != position),
+        )
 
     def map_tensors(
         self, derivation: str, how: str, change: Callable[[Tensor], Tensor], at: Collection[int]

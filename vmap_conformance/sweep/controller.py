@@ -10,11 +10,13 @@ import pytest
 from vmap_conformance.errors import HarnessError, UsageError, from_record
 from vmap_conformance.records import run_log
 from vmap_conformance.records.changes import Change
+from vmap_conformance.records.check_names import in_order
 from vmap_conformance.records.options import Options
 from vmap_conformance.records.result import Key, Result, Status
 from vmap_conformance.records.store import Store
 from vmap_conformance.reports import terminal
 from vmap_conformance.sweep.ledger import Ledger
+from vmap_conformance.text import plural
 
 _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 
@@ -64,7 +66,11 @@ class Controller:
             result = Result.from_json(message["result"])
             ledger.record(result, message["total_ops"])
         expected = ledger.expected(result.key)
-        if not (self.accept or result.verdict.same_as(expected)):
+        if not self.accept and ledger.is_not_yet_recorded(result.key):
+            command = self._accept_command(result.key, message["suite"] and report.nodeid)
+            reason = f"not yet recorded; observed {result.verdict}. To record: {command}"
+            report.outcome, report.longrepr = "skipped", (report.location[0], 1, reason)
+        elif not (self.accept or result.verdict.same_as(expected)):
             command = self._accept_command(result.key, message["suite"] and report.nodeid)
             report.outcome = "failed"
             report.longrepr = terminal.mismatch(result, expected, command)
@@ -104,6 +110,14 @@ class Controller:
             return 1
         return 0 if self.options.shard else pytest_status  # a shard may be empty
 
+    def _not_yet_recorded(self, suite: str, ledger: Ledger) -> Iterator[str]:
+        keys = [key for key in ledger.results if ledger.is_not_yet_recorded(key)]
+        if keys:
+            checks = ",".join(in_order(key.check for key in keys))
+            command = self._accept_command(Key(self.options.ops or "", checks), suite)
+            count = plural(len(keys), "result")
+            yield f"{count} not yet recorded, of {checks}. To record: {command}"
+
     def summary(self) -> Iterator[str]:
         for suite, ledger in self._ledgers.items():
             if not ledger.results:
@@ -113,6 +127,8 @@ class Controller:
             yield terminal.counts(ledger.counts(), len({key.op for key in ledger.results}))
             if ledger.compared_with != ledger.target:
                 yield f"No expect file for {ledger.target}: compared with {ledger.compared_with}."
+            if not self.accept:
+                yield from self._not_yet_recorded(suite, ledger)
             if self.accept:
                 path = ledger.store.folder / ledger.target.path
                 yield terminal.update_ending(path, changes, self.dry_run)

@@ -7,6 +7,7 @@ from pathlib import Path
 from vmap_conformance.errors import UsageError
 from vmap_conformance.records import run_log
 from vmap_conformance.records.changes import Change, in_report_order
+from vmap_conformance.records.check_names import LATER_CHECKS
 from vmap_conformance.records.notes import read_notes
 from vmap_conformance.records.options import Options
 from vmap_conformance.records.result import Key, Result, Status, Verdict
@@ -68,6 +69,11 @@ class Ledger:
             return self._expected.get(key)
         return self._expected.get(Key(self._spellings.get(key.op.lower(), key.op), key.check))
 
+    def is_not_yet_recorded(self, key: Key) -> bool:
+        """Whether the expect file knows the op, but from before the check existed."""
+        is_later = key.check in LATER_CHECKS
+        return is_later and self.expected(key) is None and key.op.lower() in self._spellings
+
     @property
     def run(self) -> Run:
         return Run(self.header, self.results)
@@ -76,7 +82,7 @@ class Ledger:
         changes = [
             Change(key, self.expected(key), result.verdict)
             for key, result in self.results.items()
-            if not result.verdict.same_as(self.expected(key))
+            if not result.verdict.same_as(self.expected(key)) and not self.is_not_yet_recorded(key)
         ]
         existing = {op.lower() for op in self.run.existing_ops or ()}
         gone = [key for key in self._expected if existing and key.op.lower() not in existing]

@@ -69,6 +69,35 @@ def padded(fn: Fn) -> Fn:
     )
 
 
+def after_a_valid_call(fn: Fn, valid: dict[int, Any]) -> Fn:
+    """A rule may check only the first call of a shape, so that one gets valid data."""
+
+    def run(*args: Any) -> Any:
+        fn(*replaced(args, list(valid), list(valid.values())))
+        return fn(*args)
+
+    return run
+
+
+def restrided(fn: Fn, kind: str, at: Sequence[int]) -> Fn:
+    """Gives some arguments other strides. An expanded one must have equal rows already."""
+
+    def change(x: Any) -> Any:
+        if kind == "expanded":
+            return x[:1].expand_as(x)
+        if kind == "transposed":
+            return x.mT.contiguous().mT
+        return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+    return lambda *args: fn(*(change(x) if i in at else x for i, x in enumerate(args)))
+
+
+def viewed_flat(fn: Fn, which: Sequence[int]) -> Fn:
+    return lambda *args: tuple(
+        y.view(-1) if i in which else y for i, y in enumerate(tree_leaves(fn(*args)))
+    )
+
+
 def with_own_cotangents(fn: Fn) -> Fn:
     """In a loop, each lane's cotangent is a view of the batch's. This makes it a new tensor."""
     return lambda *args: tree_map(lambda y: y * 1, fn(*args))

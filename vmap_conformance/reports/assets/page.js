@@ -25,6 +25,12 @@ const rulesOf = (target) => (target.rules ? "on" : "off");
 const cellAt = (indices, column) => DATA.cells[indices[column]];
 let view; // the target, columns and rows that the filters leave
 
+// A line sets each group of checks apart, and the group's name is the heading's tooltip.
+function groupMarks(check) {
+  const [title, group] = Object.entries(DATA.groups).find(([, checks]) => checks.includes(check));
+  return { title, className: group[0] === check ? "first-of-group" : "" };
+}
+
 function element(tag, properties = {}, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
   node.append(...children);
@@ -101,7 +107,7 @@ function drawChart() {
 
 function drawGrid() {
   const head = element("tr", {}, element("th", {}, "op"), ...view.columns.map((column) =>
-    element("th", { scope: "col" }, element("span", {}, DATA.checks[column]))));
+    element("th", { scope: "col", ...groupMarks(DATA.checks[column]) }, element("span", {}, DATA.checks[column]))));
   $("grid").replaceChildren(element("thead", {}, head), element("tbody"));
   drawMoreRows();
   const first = $("grid").querySelector("td");

@@ -1,0 +1,80 @@
+"""The check of lanes that are not contiguous, and of the strides of the result."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from torch import Tensor
+
+from vmap_conformance.batching.spread import place, subsets
+from vmap_conformance.checks.case import Case, Check, Setting, Trial
+from vmap_conformance.checks.stack import Stack
+from vmap_conformance.internals.pytree import tree_leaves
+from vmap_conformance.ops.op import NotApplicable
+from vmap_conformance.ops.quirks import Trait
+from vmap_conformance.ops.tensors import is_inexact
+from vmap_conformance.samples.pool import Pool
+from vmap_conformance.samples.sample import Sample
+from vmap_conformance.transforms import forms
+from vmap_conformance.transforms.steps import Step
+
+_RANKS = {"transposed": range(2, 33), "channels-last": (4, 5), "expanded": range(1, 33)}
+
+
+def cases(pool: Pool) -> Iterator[Case]:
+    if Trait.ADDRESSES_STORAGE in pool.op.traits:
+        raise NotApplicable("addresses-storage")
+    # Random numbers fill a tensor in the order of its memory.
+    calm = [s for s in pool.own if not s.eager.draws and any(t.numel() > 1 for t in s.tensors)]
+    sized = [s for s in pool.corners if s.derivation in ("size", "options") and not s.eager.draws]
+    for index, sample in enumerate(pool.some(calm, 4) + pool.some(sized, 4)):
+        everything, *parts = subsets(sample)
+        choices = [everything, *parts[: None if pool.thorough else 1 if index == 0 else 0]]
+        for strides in ("contiguous", "transposed", "channels-last", "expanded"):
+            source = _with_equal_rows(sample) if strides == "expanded" else sample
+            if strides == "expanded" and ((index and not pool.thorough) or source.eager.fails):
+                continue
+            if strides == "contiguous" or _positions(source, strides):
+                for subset in choices:
+                    yield Case(source, (place(source, subset),), strides=strides)
+
+
+def _positions(sample: Sample, strides: str) -> list[int]:
+    def suits(position: int, tensor: Tensor) -> bool:
+        if strides == "expanded" and (position in sample.eager.mutated or not is_inexact(tensor)):
+            return False
+        return tensor.numel() > 1 and tensor.dim() in _RANKS.get(strides, ())
+
+    return [i for i, tensor in enumerate(sample.tensors) if suits(i, tensor)]
+
+
+def _with_equal_rows(sample: Sample) -> Sample:
+    def change(tensor: Tensor) -> Tensor:
+        return tensor[:1].expand_as(tensor).clone()
+
+    made = sample.map_tensors("values", "equal rows", change, _positions(sample, "expanded"))
+    return replace(made, key=f"{sample.key}/equal_rows")
+
+
+def build(case: Case, setting: Setting) -> Trial:
+    assert case.strides
+    trial = Stack(("vmap",)).build(case, setting)
+    level, *inner = trial.steps
+    restride = Step.shared(
+        forms.restrided, kind=case.strides, at=_positions(case.sample, case.strides)
+    )
+    view = Step.shared(forms.viewed_flat, which=_viewable_outputs(case.sample, restride))
+    return replace(trial, steps=[level, view, restride, *inner], loop_key=None)
+
+
+def _viewable_outputs(sample: Sample, restride: Step) -> list[int]:
+    """Those that are contiguous in every lane of the loop, so that code may `view` them."""
+    assert restride.reference
+    with suppress(Exception), sample.uncompiled():
+        lane = [tensor.contiguous() for tensor in sample.tensors]
+        outputs = tree_leaves(restride.reference(sample)(*lane))
+        return [i for i, y in enumerate(outputs) if y.numel() and y.is_contiguous()]
+    return []
+
+
+STRIDES = Check(cases, build)

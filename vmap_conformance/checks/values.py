@@ -1,0 +1,56 @@
+"""The check that special or invalid data in one lane stays in that lane."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from vmap_conformance.batching.spread import place, subsets
+from vmap_conformance.checks.case import Case, Check, Promise, Setting, Trial
+from vmap_conformance.checks.stack import Stack
+from vmap_conformance.ops.tensors import is_inexact
+from vmap_conformance.samples.derived import arguments_of
+from vmap_conformance.samples.pool import Pool
+from vmap_conformance.samples.special import Special, special_values
+from vmap_conformance.transforms import forms
+from vmap_conformance.transforms.steps import Step
+
+_LATER_LANE = 1  # it has a neighbour on each side
+
+
+def cases(pool: Pool) -> Iterator[Case]:
+    filled = [sample for sample in pool.own if any(tensor.numel() for tensor in sample.tensors)]
+    for index, sample in enumerate(pool.some(filled, 8)):
+        everything = subsets(sample)[0]
+        for position in arguments_of(sample)[:4]:
+            values = list(special_values(sample, position))
+            is_data = is_inexact(sample.tensors[position])
+            if index and not pool.thorough:
+                # Other samples have other options. Each gets NaN or, in turn, another value.
+                turn = values[1:][index % 3 :][:1] * (index % 2)
+                values = (values[:1] + turn if position < 2 else []) if is_data else values[:4]
+            alone = tuple(sorted({position, *sample.eager.mutated}))
+            for count, (entry, value) in enumerate(values):
+                special = Special(position, _LATER_LANE, entry, value)
+                yield Case(sample, (place(sample, everything),), special=special)
+                if pool.thorough or (index == 0 and (count < 2 or not is_data)):
+                    yield Case(sample, (place(sample, alone),), special=replace(special, lane=0))
+
+
+def build(case: Case, setting: Setting) -> Trial:
+    trial = Stack(("vmap",)).build(case, setting)
+    if case.special is None:
+        return trial
+    position, lane = case.special.position, case.special.lane
+    batch = trial.inputs[position].clone()
+    batch[lane] = case.special.put_into(batch[lane])
+    valid_first = partial(forms.after_a_valid_call, valid={position: trial.inputs[position]})
+    return replace(
+        trial,
+        steps=[Step(valid_first, None), *trial.steps],
+        inputs=forms.replaced(trial.inputs, [position], [batch]),
+        promise=Promise.MIRRORS,
+        loop_key=None,
+    )
+
+
+VALUES = Check(cases, build, "no-values-to-change")

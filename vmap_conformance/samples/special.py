@@ -1,0 +1,57 @@
+"""Special or invalid data for one tensor of one lane."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vmap_conformance.ops.quirks import Trait
+from vmap_conformance.ops.tensors import has_arithmetic, is_inexact
+from vmap_conformance.samples.sample import Sample
+
+
+@dataclass(frozen=True)
+class Special:
+    position: int
+    lane: int
+    entry: int  # in the flattened tensor
+    value: float
+
+    def __str__(self) -> str:
+        return f"entry {self.entry} of tensor {self.position} is {self.value} in lane {self.lane}"
+
+    def put_into(self, tensor: Tensor) -> Tensor:
+        """A copy of one lane's tensor, with the value in it."""
+        changed = tensor.clone(memory_format=torch.contiguous_format)
+        changed.view(-1)[self.entry] = self.value
+        return changed
+
+
+def special_values(sample: Sample, position: int) -> Iterator[tuple[int, float]]:
+    """Entries and the values to give them, the most telling first."""
+    tensor, traits = sample.tensors[position], sample.op.traits
+    if not (tensor.numel() and has_arithmetic(tensor.dtype)) or tensor.dtype is torch.bool:
+        return
+    if is_inexact(tensor):
+        yield 0, torch.nan
+        if Trait.LOOPS_BY_VALUE not in traits:
+            yield from ((-1, torch.inf), (0, torch.finfo(tensor.dtype).max), (-1, -torch.inf))
+    elif Trait.TRUSTS_ITS_INPUT not in traits and Trait.TRUSTS_ITS_INDICES not in traits:
+        limits = torch.iinfo(tensor.dtype)
+        values = [*_near_the_range(sample, tensor)]
+        if tensor.itemsize < 4:  # a wider one may be a count, and ask for all the memory there is
+            values += [(0, limits.max), (-1, limits.min)]
+        yield from ((at, n) for at, n in dict.fromkeys(values) if limits.min <= n <= limits.max)
+
+
+def _near_the_range(sample: Sample, index: Tensor) -> Iterator[tuple[int, int]]:
+    """Just outside what it may index or count, where the next lane would make room for it."""
+    top = int(index.max())
+    sizes = {size for tensor in sample.tensors for size in tensor.shape}
+    sizes |= {n for _, n in sample.template.constants() if type(n) is int and n < 10_000}
+    sizes |= {tensor.numel() for tensor in sample.tensors[:1]}
+    beyond = sorted(size for size in sizes if size > top) or [top + 1]
+    yield from ((0, -1), (-1, beyond[-1]), (-1, beyond[0]))
+    yield 0, int(index.flatten()[0]) + 1  # a first offset must be 0
+    yield from ((-1, -beyond[-1] - 1), (-1, int(index.flatten()[-1]) - 1))
