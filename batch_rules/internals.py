@@ -1,7 +1,7 @@
 """Every use of private torch API. `tests/batch_rules/test_internals.py` holds the contracts."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,14 @@ try:
         _dispatch_has_kernel_for_dispatch_key,
         _ExcludeDispatchKeyGuard,
         _functorch,
+        _get_dispatch_mode,
         _is_any_autocast_enabled,
         _len_torch_dispatch_stack,
+        _TorchDispatchModeKey,
     )
     from torch._functorch import vmap as vmap_module
     from torch._ops import OpOverload
+    from torch.utils._python_dispatch import _disable_current_modes
     from torch.utils._pytree import _broadcast_to_and_flatten as broadcast_to_leaves
     from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
@@ -28,8 +31,6 @@ try:
     unwrap = _functorch._unwrap_batched
     wrap = _functorch._add_batch_dim
     is_batched = _functorch.is_batchedtensor
-    _is_fallback_enabled = _functorch._is_vmap_fallback_enabled  # type: ignore[attr-defined]
-    _set_fallback_enabled = _functorch._set_vmap_fallback_enabled  # type: ignore[attr-defined]
 except (ImportError, AttributeError) as error:
     raise ImportError(f"batch_rules does not know torch {torch.__version__}: {error}") from None
 
@@ -50,11 +51,22 @@ below_this_level = partial(_ExcludeDispatchKeyGuard, DispatchKeySet(DispatchKey.
 is_autocast_on = _is_any_autocast_enabled
 _VMAP_MODE = DispatchKeySet(DispatchKey.FuncTorchVmapMode)
 _Transform = _functorch.TransformType
+_TRACING_MODES = [getattr(_TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 
 
-def is_tracing() -> bool:
-    """Whether tensors may be fake, as under torch.compile."""
-    return _len_torch_dispatch_stack() > 0
+def can_read_values() -> bool:
+    """Not under a tracer, whose tensors stand for others, nor while writes are pending."""
+    if _len_torch_dispatch_stack() and any(map(_get_dispatch_mode, _TRACING_MODES)):
+        return False
+    return _Transform.Functionalize not in _transforms()
+
+
+def _transforms() -> list[Any]:
+    return [layer.key() for layer in _functorch.get_interpreter_stack() or ()]
+
+
+def is_under_vmap() -> bool:
+    return _Transform.Vmap in _transforms()
 
 
 def finish_torchs_registrations() -> None:
@@ -89,24 +101,15 @@ def run_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 def derivative_modes() -> list[str]:
     """`forward` or `reverse` for each derivative being taken around the running op."""
     names = {_Transform.Jvp: "forward", _Transform.Grad: "reverse"}
-    stack = _functorch.get_interpreter_stack() or ()
-    return [names[layer.key()] for layer in stack if layer.key() in names]
+    return [names[kind] for kind in _transforms() if kind in names]
 
 
 @contextmanager
 def outside_transforms() -> Iterator[None]:
-    with _DisableFuncTorch(), _ExcludeDispatchKeyGuard(_VMAP_MODE), torch.no_grad():
+    """Also outside dispatch modes, so that a counter of operations misses what happens here."""
+    modes = _disable_current_modes() if _len_torch_dispatch_stack() else nullcontext()
+    with modes, _DisableFuncTorch(), _ExcludeDispatchKeyGuard(_VMAP_MODE), torch.no_grad():
         yield
-
-
-@contextmanager
-def without_fallback() -> Iterator[None]:
-    was_enabled = _is_fallback_enabled()
-    _set_fallback_enabled(False)
-    try:
-        yield
-    finally:
-        _set_fallback_enabled(was_enabled)
 
 
 def peel(tensor: Tensor) -> tuple[Tensor, list[int]]:
@@ -119,9 +122,45 @@ def peel(tensor: Tensor) -> tuple[Tensor, list[int]]:
     return tensor, dims
 
 
+def _layers(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensor, and each that it wraps."""
+    yield tensor
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        yield (tensor := _functorch.get_unwrapped(tensor))
+
+
+def lacks_memory(tensor: Tensor) -> bool:
+    """Forward mode stands for a missing tangent with zeros that kernels must not read."""
+    return tensor._is_zerotensor()
+
+
+def is_batched_at(tensor: Tensor, level: int) -> bool:
+    return any(is_batched(x) and _functorch.maybe_get_level(x) == level for x in _layers(tensor))
+
+
+def is_tracked(*values: Any) -> bool:
+    """Whether plain autograd, outside all transforms, follows any of these."""
+    tensors = (value for value in values if isinstance(value, Tensor))
+    return torch.is_grad_enabled() and any(peel(tensor)[0].requires_grad for tensor in tensors)
+
+
+def is_tracked_outside(tensor: Tensor, level: int) -> bool:
+    """Whether plain autograd, or a transform around this level, follows the tensor."""
+    return any(x.requires_grad and _functorch.maybe_get_level(x) < level for x in _layers(tensor))
+
+
+def holds(condition: Callable[[], Tensor]) -> bool:
+    """Whether it is known to be true in every entry of every lane."""
+    if not can_read_values():
+        return False
+    truths, _ = peel(condition())
+    with outside_transforms():
+        return not truths.is_meta and bool(truths.all())
+
+
 def is_known_within(index: Tensor, size: int) -> bool:
     """Whether every lane's entries lie in range(size). It looks at them, so tracing cannot tell."""
-    if is_tracing() or index.is_meta:
+    if not can_read_values() or index.is_meta:
         return False
     with _DisableFuncTorch():
         values, _ = peel(index)
@@ -131,4 +170,6 @@ def is_known_within(index: Tensor, size: int) -> bool:
 
 def uncounted_writes(tensor: Tensor) -> Any:
     """A context in which writing to the tensor does not invalidate a graph that holds it."""
+    if peel(tensor)[0].is_inference():  # which counts none anyway
+        return nullcontext()
     return torch.autograd._unsafe_preserve_version_counter((tensor, peel(tensor)[0]))

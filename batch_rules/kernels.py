@@ -1,6 +1,7 @@
 """Makes a dispatcher kernel from a rule."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,35 +14,60 @@ from batch_rules.internals import below_this_level, current_level, unwrap, wrap
 from batch_rules.probe import Dtypes, Probe
 from batch_rules.registry import Kind, Rule
 
-Run = Callable[[Any, list[Any]], Any]  # given the dispatch keys and the arguments
+Stock = Callable[..., Any]  # the kernel that a rule replaces, taking its arguments as a rule does
+
+
+class InvalidCall(RuntimeError):
+    """For a call that torch's rule would accept, and so must not be handed to it."""
+
+
+class Refusal(InvalidCall):
+    """For a call that torch would get wrong in silence, and that no rule can get right."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"Batching rule not implemented for {what} (refused by batch_rules)")
 
 
 def kernel_for(rule: Rule) -> Callable[..., Any]:
     convention = Convention(rule.op)
     eager = partial(convention.call, rule.op)
-    probe = Probe(eager)
-    run = _runner(rule, convention, eager)
+    probe = Probe(eager, rule.written)
+    stock_kernel = torch.library.get_kernel(rule.op, rule.key)
+    can_start_over = not rule.written
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         values = convention.flatten(args, kwargs)
+        if torch.jit.is_tracing() or (rule.when and not _accepts(rule.when, values)):
+            return stock_kernel.call_boxed(keys, *args, **kwargs)
         if internals.is_autocast_on():
             values, dtypes = _as_autocast_would(rule, values, probe)
         else:
             dtypes = probe.output_dtypes(values, None)
-        return _cast(run(keys, values), dtypes)
+        stock = partial(convention.call, partial(stock_kernel.call_boxed, keys))
+        try:
+            return _cast(_run(rule, eager, stock, values), dtypes)
+        except (RuntimeError, IndexError) as error:
+            if isinstance(error, InvalidCall) or not can_start_over:
+                raise
+        # Whatever the rule could not do, torch may: if not, the error is then torch's own.
+        return stock_kernel.call_boxed(keys, *args, **kwargs)
 
     return kernel
 
 
-def _runner(rule: Rule, convention: Convention, eager: Callable[..., Any]) -> Run:
+def _accepts(when: Callable[..., bool], values: list[Any]) -> bool:
+    """A call so invalid that the condition itself raises is torch's to reject."""
+    with suppress(RuntimeError, IndexError):
+        return when(*values)
+    return False
+
+
+def _run(rule: Rule, eager: Callable[..., Any], stock: Stock, values: list[Any]) -> Any:
     if rule.kind is Kind.BATCHES:
-        return lambda keys, values: _with_batch_rule(rule, eager, values)
+        return _with_batch_rule(rule, eager, values)
     if rule.kind is Kind.DECOMPOSES:
-        return lambda keys, values: rule.function(*values)
-    stock = torch.library.get_kernel(rule.op, rule.key)
-    return lambda keys, values: rule.function(
-        partial(convention.call, partial(stock.call_boxed, keys)), *values
-    )
+        return rule.function(*values)
+    return rule.function(stock, *values)
 
 
 def _with_batch_rule(rule: Rule, eager: Callable[..., Any], values: list[Any]) -> Any:
@@ -70,13 +96,15 @@ def on_batches(
                     unbatched.append(index)
                 else:
                     values[index] = batch = batch.movedim(dim, 0) if dim else batch
-                    size = batch.shape[0]
+                    size, device = batch.shape[0], batch.device
         if size is None:
             return None
         if size == 0 and needs_lanes:
-            raise RuntimeError(f"Batching rule not implemented for {needs_lanes} with no lanes")
+            raise Refusal(f"{needs_lanes} with no lanes")
         for index in unbatched:
             value = values[index]
+            if value.is_cpu and not value.dim():  # any device takes these, but not with a lane
+                value = value.to(device)
             values[index] = value[None] if broadcasts else value.expand(size, *value.shape)
         output = function(*values)
         if isinstance(output, Tensor):

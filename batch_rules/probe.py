@@ -18,15 +18,16 @@ _MAX_REMEMBERED = 512
 
 
 class Probe:
-    def __init__(self, eager: Callable[..., Any]) -> None:
-        self._eager = eager
+    def __init__(self, eager: Callable[..., Any], written: Sequence[int]) -> None:
+        """`written` are the positions of the arguments that the op writes to."""
+        self._eager, self._written = eager, written
         self._known: dict[Hashable, Dtypes] = {}
 
     def output_dtypes(self, values: Sequence[Any], autocast: Hashable) -> Dtypes:
         """Raises what the eager op raises. Empty if there is no real lane to try."""
-        if internals.is_tracing():
+        if not internals.can_read_values():
             return ()
-        key = (autocast, *map(_outline, values))
+        key = (autocast, torch.get_default_dtype(), *map(_outline, values))
         dtypes = self._known.get(key)
         if dtypes is None:
             if len(self._known) >= _MAX_REMEMBERED:
@@ -40,6 +41,8 @@ class Probe:
     def _try_first_lane(self, values: Sequence[Any]) -> Dtypes:
         with internals.outside_transforms():
             lane = internals.tree_map_only(Tensor, _first_lane, list(values))
+            for i in self._written:
+                lane[i] = None if lane[i] is None else lane[i].clone()
             devices = {x.device for x in lane if isinstance(x, Tensor) and x.is_cuda}
             with torch.random.fork_rng(devices):  # an op with dropout draws
                 output = self._eager(*lane)
@@ -60,10 +63,13 @@ def _outline(value: Any) -> tuple[Any, ...]:
 
 
 def _first_lane(tensor: Tensor) -> Tensor:
-    """A copy, since the op may write to it."""
     tensor, dims = internals.peel(tensor)
     for dim in dims:
         if tensor.shape[dim] == 0:
             raise _NoLane
         tensor = tensor.select(dim, 0)
-    return tensor.detach().clone()
+    # Only a lane of a batch is copied: a shared operand, or an expanded one, may be huge.
+    is_scattered = dims and tensor.layout is torch.strided and 0 not in tensor.stride()
+    if internals.lacks_memory(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.detach().contiguous() if is_scattered else tensor.detach()

@@ -36,7 +36,19 @@ class Rule:
     fixed_in: tuple[int, int] | None = None  # the release from which torch's own is right
     broadcasts: bool = False  # an unbatched tensor comes with one lane, not expanded
     avoids: Sequence[str] = ()  # overloads without a rule that are no longer reached
+    # Given one lane's arguments, whether the rule is sure of this call. If not, torch gets it.
+    when: Callable[..., bool] | None = None
     torch_has_rule: bool = False
+
+    @property
+    def written(self) -> list[int]:
+        """The positions of the arguments that the op writes to. Batch norm does not declare its."""
+        return [
+            position
+            for position, argument in enumerate(internals.arguments_of(self.op))
+            if argument.name.startswith("running_")
+            or (argument.alias_info and argument.alias_info.is_write)
+        ]
 
     @property
     def key(self) -> str:
@@ -50,7 +62,7 @@ class Rule:
 
 class Registry:
     def __init__(self) -> None:
-        self._rules: dict[str, Rule] = {}
+        self._rules: dict[tuple[str, bool], Rule] = {}  # one before autograd, and one after
 
     def __iter__(self) -> Iterator[Rule]:
         return iter(self._rules.values())
@@ -61,14 +73,15 @@ class Registry:
         def decorate(function: Function) -> Function:
             for name in names:
                 op = overload(name)
-                if name in self._rules:
+                place = name, kind is Kind.PRECEDES
+                if place in self._rules:
                     raise ValueError(f"{name} already has a rule")
                 _check_signature(
                     name, op, function, takes_stock=kind in (Kind.WRAPS, Kind.PRECEDES)
                 )
                 known = internals.has_own_rule(op)
                 rule = Rule(name, op, function, kind, repairs, torch_has_rule=known, **options)
-                self._rules[name] = rule
+                self._rules[place] = rule
             return function
 
         return decorate

@@ -5,6 +5,7 @@ from batch_rules.rules import (  # noqa: F401
     attention,
     checked,
     composite,
+    derivatives,
     distances,
     embedding,
     histograms,

@@ -8,15 +8,16 @@ from typing import Any
 
 from torch import Tensor
 
+from batch_rules import internals
 from batch_rules.registry import precedes, wraps
 
-_PRODUCTS = "addbmm addmm addmv addr baddbmm bmm dot inner linalg_vecdot matmul mv tensordot vdot"
+_PRODUCTS = "addbmm addmm addmv baddbmm bmm dot inner linalg_vecdot matmul mv tensordot vdot"
 _POINTWISE = "addcdiv addcmul clamp.Tensor complex heaviside polar where.self"
 _LAYERS = (
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d.input conv_transpose3d.input "
     "conv1d.padding conv2d.padding conv3d.padding "
     "cross_entropy_loss max_pool1d native_group_norm native_layer_norm "
-    "nll_loss_forward nll_loss2d_forward prelu"
+    "prelu"
 )
 _LINALG = "cdist linalg_householder_product pinverse tril triu"
 _SHAPES = "constant_pad_nd expand expand_copy"
@@ -29,8 +30,12 @@ _RANGES = " ".join(
 _NAMES = " ".join([_PRODUCTS, _POINTWISE, _LAYERS, _LINALG, _SHAPES, _SEARCHES, _RANGES]).split()
 
 
-# torch decomposes these two before any batching rule could see them.
-@precedes("aten::linear", "aten::binary_cross_entropy_with_logits")
+# torch decomposes the first two before any batching rule could see them. It registers the rules
+# behind the others from Python, and overriding those would break them for the rest of the process.
+@precedes(
+    *("aten::linear", "aten::binary_cross_entropy_with_logits", "aten::addr", "aten::nll_loss_nd"),
+    when=lambda *_: internals.is_under_vmap(),
+)
 @wraps(*(f"aten::{name}" for name in _NAMES))
 def as_torch_does(stock: Callable[..., Any], *args: Any) -> Any:
     return stock(*args)

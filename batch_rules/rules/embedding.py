@@ -9,8 +9,8 @@ from torch import Tensor
 
 from batch_rules import internals
 from batch_rules.kernels import on_batches
-from batch_rules.registry import decomposes, precedes, wraps
-from batch_rules.shapes import fold, unfold
+from batch_rules.registry import batches, decomposes, precedes, wraps
+from batch_rules.shapes import aten, fold, is_beyond_one_backward, unfold
 
 _SUM, _MEAN, _MAX = range(3)
 _KERNELS = ["", "_forward_only", "_backward", "_per_sample_weights_backward"]
@@ -33,8 +33,30 @@ def embedding(
     return torch.where((indices == padding_idx)[..., None], padding, rows)
 
 
+def _has_plain_bags(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> bool:
+    """Whether the bags tile the indices. What the kernel does otherwise is left to it."""
+    scale_grad_by_freq, mode, _, _, include_last_offset, _ = options
+    if scale_grad_by_freq or not (internals.is_under_vmap() or is_beyond_one_backward()):
+        return False
+
+    if not internals.is_known_within(indices, len(weight)):
+        return False
+
+    def tile() -> Tensor:
+        ends = torch.cat([offsets[1:], offsets.new_full((1,), len(indices))])
+        in_order = (offsets[0] == 0) & (offsets <= ends).all()
+        return in_order & (offsets[-1] == len(indices)) if include_last_offset else in_order
+
+    # Whether the kernel's maximum is NaN depends on where in its bag the NaN lies.
+    return internals.holds(tile) and (
+        mode != _MAX or internals.holds(lambda: ~weight.sum().isnan())
+    )
+
+
 @precedes(
-    "aten::embedding_bag.padding_idx", avoids=[f"aten::_embedding_bag{part}" for part in _KERNELS]
+    "aten::embedding_bag.padding_idx",
+    avoids=[f"aten::_embedding_bag{part}" for part in _KERNELS],
+    when=_has_plain_bags,
 )
 def embedding_bag(
     stock: Callable[..., tuple],
@@ -54,7 +76,7 @@ def embedding_bag(
     """
     lookups = [x for x in (indices, offsets, per_sample_weights) if x is not None]
     is_plain = not (internals.derivative_modes() or internals.peel(weight)[1])
-    if scale_grad_by_freq or (is_plain and not any(map(internals.is_batched, lookups))):
+    if is_plain and not any(map(internals.is_batched, lookups)):
         options = mode, sparse, per_sample_weights, include_last_offset, padding_idx
         return stock(weight, indices, offsets, scale_grad_by_freq, *options)
     count = len(offsets) - include_last_offset
@@ -78,14 +100,22 @@ def embedding_bag(
     )
     places = bags[:, None].expand(rows.shape)
     if mode == _MAX:
-        # From -inf, since even an excluded start shares the gradient in a tie.
-        reduced = (bins - torch.inf).scatter_reduce(0, places, rows, "amax")
-        reduced = reduced.where(sizes[:, None] > 0, 0)
+        reduced = _first_maxima(rows, places, bins)
     else:
         reduced = bins.scatter_add(0, places, rows)
     if mode == _MEAN:
         reduced = reduced / sizes.clamp(min=1)[:, None]
     return reduced[:count], *[offsets[:0]] * 3
+
+
+def _first_maxima(rows: Tensor, places: Tensor, bins: Tensor) -> Tensor:
+    """In a tie the kernel gives the whole gradient to the first row. An empty bag is 0."""
+    values, count = rows.detach(), len(rows)
+    maxima = (bins - torch.inf).scatter_reduce(0, places, values, "amax")
+    numbers = torch.arange(count, device=rows.device)[:, None]
+    candidates = torch.where(values == maxima.gather(0, places), numbers, count)
+    none = torch.full(bins.shape, count, device=rows.device)
+    return torch.cat([rows, bins[:1]]).gather(0, none.scatter_reduce(0, places, candidates, "amin"))
 
 
 def _all_bags(
@@ -98,6 +128,37 @@ def _all_bags(
     options = mode, sparse, None if factors is None else fold(factors), False, padding_idx
     bags = torch.embedding_bag(weight, fold(indices), fold(offsets), False, *options)[0]
     return unfold(bags, len(indices))
+
+
+def _only_the_first_is_batched(*args: Any) -> bool:
+    """As under jacrev, whose forward pass ran the kernel."""
+    return not any(isinstance(x, Tensor) and internals.peel(x)[1] for x in args[1:])
+
+
+@batches(
+    "aten::_embedding_bag_backward",
+    broadcasts=True,
+    when=lambda *args: not args[9] and _only_the_first_is_batched(*args),  # no sparse gradient
+)
+def embedding_bag_backward(grad: Tensor, *rest: Any) -> Tensor:
+    """Each column is treated alone, so the lanes can pass for more columns."""
+    *bags, maxima, rows, by_frequency, mode, sparse, factors, padding_idx = (
+        x[0] if isinstance(x, Tensor) else x for x in rest
+    )
+    maxima = maxima.repeat(1, len(grad)) if mode == _MAX else maxima
+    options = rows, by_frequency, mode, sparse, factors, padding_idx
+    wide = aten._embedding_bag_backward(grad.movedim(0, 1).flatten(1), *bags, maxima, *options)
+    return wide.unflatten(1, (len(grad), grad.shape[2])).movedim(1, 0)
+
+
+@decomposes("aten::_embedding_bag_per_sample_weights_backward", when=_only_the_first_is_batched)
+def per_sample_weights_backward(
+    grad: Tensor, weight: Tensor, indices: Tensor, offsets: Tensor, *rest: Any
+) -> Tensor:
+    places = torch.arange(len(indices), dtype=offsets.dtype, device=offsets.device)
+    bags = torch.searchsorted(offsets.contiguous(), places, right=True) - 1
+    products = (grad.index_select(0, bags) * weight.index_select(0, indices)).sum(1)
+    return products.where(indices != rest[-1], 0)
 
 
 @decomposes("aten::embedding_renorm_")

@@ -30,21 +30,29 @@ def _lane_totals(size: int, places: Tensor, weights: Tensor | None) -> Tensor:
     places = places.long()
     if weights is None:
         weights = places.new_ones(()).expand_as(places)
-    elif not weights.is_floating_point():
+    elif weights.dtype is not torch.float32:
         weights = weights.double()
     return weights.new_zeros(len(places), size).scatter_add(1, places, weights)
 
 
-@batches("aten::histc")
+def _has_a_plain_range(x: Tensor, bins: int, min: float, max: float) -> bool:
+    """A range taken from the data must be finite, and small enough to be widened by 1."""
+    if x.itemsize < 4 or not x.is_floating_point():
+        return False
+    limit = 0.25 / torch.finfo(x.dtype).eps
+    return min != max or not internals.can_read_values() or internals.holds(lambda: x.abs() < limit)
+
+
+@batches("aten::histc", when=_has_a_plain_range)
 def histc(x: Tensor, bins: int, min: float, max: float) -> Tensor:
+    """Each step rounds as the kernel's does, so that a value on an edge falls on the same side."""
     rows = as_rows(x.detach())
-    low: Tensor | float = min
-    high: Tensor | float = max
+    low, high = torch.tensor([min, max], dtype=x.dtype, device=x.device)
     if min == max and rows.shape[1]:
         least, most = rows.aminmax(dim=1, keepdim=True)
         low, high = least - (least == most).int(), most + (least == most).int()
-    places = (rows - low).mul_(bins).div_(high - low).long().clamp_min_(0).clamp_max_(bins - 1)
-    inside = (rows.clamp(low, high) == rows).to(x.dtype)  # type: ignore[arg-type]
+    places = ((rows - low) * bins / (high - low)).long().clamp_min_(0).clamp_max_(bins - 1)
+    inside = (rows.clamp(low, high) == rows).to(x.dtype)
     return inside.new_zeros(len(rows), bins).scatter_add(1, places, inside)
 
 
@@ -77,7 +85,10 @@ def _histogram(
 
 
 # `histogram` keeps its fallback, which is faster than this search. `histogramdd` has none.
-@decomposes("aten::histogramdd", "aten::histogramdd.int_bins", "aten::histogramdd.TensorList_bins")
+@decomposes(
+    *("aten::histogramdd", "aten::histogramdd.int_bins", "aten::histogramdd.TensorList_bins"),
+    when=lambda x, *_: not internals.can_read_values() or internals.holds(x.isfinite),
+)
 def histogramdd(
     x: Tensor, bins: int | list, range: Range, weight: Tensor | None, density: bool
 ) -> tuple[Tensor, list[Tensor]]:

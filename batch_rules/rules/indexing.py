@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from batch_rules import internals
+from batch_rules.kernels import InvalidCall
 from batch_rules.registry import batches, decomposes, precedes, wraps
 from batch_rules.shapes import as_rows, aten, fold, shifted
 
@@ -23,7 +24,11 @@ def _needs_no_care(index: Tensor, size: int) -> bool:
     return index.is_cpu and internals.is_known_within(index, size)
 
 
-@precedes("aten::index_fill.int_Tensor", "aten::index_fill.int_Scalar")
+@precedes(
+    "aten::index_fill.int_Tensor",
+    "aten::index_fill.int_Scalar",
+    when=lambda *_: internals.is_under_vmap() or bool(internals.derivative_modes()),
+)
 def index_fill(stock: Stock, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     """torch's rule gives all lanes one value, and its backward needs `unique`."""
     size = x.shape[dim] if x.dim() else 1
@@ -77,7 +82,16 @@ def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
 @precedes("aten::take_along_dim")
 def take_along_dim(stock: Stock, x: Tensor, indices: Tensor, dim: int | None) -> Tensor:
     """torch flattens with `view`, which a batch dim in the middle defeats."""
-    return stock(x.flatten(), indices.flatten(), 0) if dim is None else stock(x, indices, dim)
+    return x.flatten().gather(0, indices.flatten()) if dim is None else stock(x, indices, dim)
+
+
+@precedes("aten::one_hot", when=lambda *_: internals.is_under_vmap())
+def one_hot(stock: Stock, x: Tensor, num_classes: int) -> Tensor:
+    """torch's rule gives a class out of range a row of zeros."""
+    is_checkable = num_classes > 0 and internals.can_read_values() and not x.is_meta
+    if is_checkable and not internals.is_known_within(x, num_classes):
+        raise InvalidCall(f"Class values must be non-negative and smaller than {num_classes}.")
+    return stock(x, num_classes)
 
 
 def _ranks_in(mask: Tensor) -> Tensor:
@@ -133,6 +147,8 @@ def searchsorted(sequence: Tensor, self: float, *options: Any) -> Tensor:
 def isin(elements: Tensor, test_elements: Tensor, assume_unique: bool, invert: bool) -> Tensor:
     if not test_elements.numel():
         return torch.full_like(elements, invert, dtype=torch.bool)
+    common = torch.result_type(elements, test_elements)  # a lane that is 0-d does not widen
+    elements, test_elements = elements.to(common), test_elements.to(common)
     # NaN would upset the search, and equals nothing anyway.
     known = test_elements.flatten()
     ordered = known.where(known == known, known.nan_to_num(-torch.inf).amax()).sort().values

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batch_rules import internals
 from batch_rules.registry import batches, decomposes, wraps
 from batch_rules.shapes import aligned, aten, eager, with_rank
 
@@ -22,10 +23,10 @@ def ormqr(*args: Any) -> Tensor:
     return aten.ormqr(*args)
 
 
-def solve_from_factors(name: str, repairs: bool) -> None:
+def solve_from_factors(name: str, repairs: bool, **options: Any) -> None:
     op = eager(name)
 
-    @batches(name, repairs=repairs)
+    @batches(name, repairs=repairs, **options)
     def rule(factors: Tensor, pivots: Tensor, B: Tensor, *options: bool) -> Tensor:
         factors, B = aligned(factors, B)
         matrices = torch.broadcast_shapes(factors.shape[:-2], B.shape[:-2])
@@ -34,13 +35,19 @@ def solve_from_factors(name: str, repairs: bool) -> None:
         return op(factors, pivots, B, *options)
 
 
+def _is_not_one_shared_matrix(factors: Tensor, pivots: Tensor, B: Tensor, *_: bool) -> bool:
+    """That case torch gets right, and without a copy of the matrix for every lane."""
+    is_shared = not any(internals.peel(x)[1] for x in (factors, pivots))
+    return not (is_shared and factors.dim() == B.dim() == pivots.dim() + 1 == 2)
+
+
 def _restrided(x: Tensor) -> Tensor:
     """The kernels trust the strides of dims of size 1, which `contiguous` leaves as they are."""
     return x.clone(memory_format=torch.contiguous_format)
 
 
 solve_from_factors("aten::linalg_ldl_solve", repairs=False)
-solve_from_factors("aten::linalg_lu_solve", repairs=True)
+solve_from_factors("aten::linalg_lu_solve", repairs=True, when=_is_not_one_shared_matrix)
 
 
 @batches("aten::_linalg_solve_ex", repairs=True, broadcasts=True)

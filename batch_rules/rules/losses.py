@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from batch_rules import internals
-from batch_rules.registry import batches, overload, precedes
+from batch_rules.registry import batches, decomposes, overload, precedes
 from batch_rules.shapes import MEAN, NONE, aligned, as_rows, aten, eager, fold, unfold
 
 
@@ -106,16 +106,21 @@ def ctc_loss_of_lists(stock: Any, log_probs: Tensor, targets: Tensor, *rest: Any
     return aten.ctc_loss.Tensor(log_probs, targets, *lengths, *rest[2:])
 
 
+@decomposes("aten::_use_cudnn_ctc_loss", "aten::_use_cudnn_ctc_loss.Tensor")
+def use_cudnn_ctc_loss(*args: Any) -> bool:
+    """ctc_loss asks this first on CUDA. The native kernel has a rule, and cuDNN's has none."""
+    return False
+
+
 def _ctc_arguments(log_probs: Tensor, targets: Tensor, *lengths: Tensor | list[int]) -> list[Any]:
     """The lanes' sequences side by side."""
     if targets.dim() == 2 and isinstance(lengths[1], Tensor):
         # Each lane's targets lie end to end, so one that fell short would shift the next's.
-        fits, _ = internals.peel(lengths[1].sum(1) == targets.shape[1])
-        with internals.outside_transforms():
-            if not fits.all():
-                raise RuntimeError("ctc_loss: target_lengths must add up to the length of targets")
+        totals = as_rows(lengths[1]).sum(1)
+        if not internals.holds(lambda: totals == targets.shape[1]):
+            raise RuntimeError("ctc_loss: target_lengths must add up to the length of targets")
     lanes = len(log_probs)
-    folded = [fold(each) if isinstance(each, Tensor) else each * lanes for each in lengths]
+    folded = [each.flatten() if isinstance(each, Tensor) else each * lanes for each in lengths]
     return [log_probs.movedim(0, 1).flatten(1, 2), fold(targets), *folded]
 
 

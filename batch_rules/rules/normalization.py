@@ -51,6 +51,8 @@ def _gradients(
 
     torch's rules take the saved mean and rstd for constants, so their own derivative is wrong.
     """
+    wide = torch.promote_types(x.dtype, torch.float32)  # a variance overflows float16
+    grad, x, rstd = grad.to(wide), x.to(wide), rstd.to(wide)
     centred = x - x.mean(over, keepdim=True)
     variance = centred.square().mean(over, keepdim=True)
     # The saved value, which has eps in it, with the variance's derivative.
@@ -62,13 +64,18 @@ def _gradients(
     return by_x, grad * normalized
 
 
+def _is_differentiated(*args: Any) -> bool:
+    """By a transform around this vmap, or by plain autograd outside all of them."""
+    return bool(internals.derivative_modes()) or internals.is_tracked(*args)
+
+
 def _masked(grads: Sequence[Tensor], output_mask: Sequence[bool]) -> tuple:
     return tuple(grad if is_wanted else None for grad, is_wanted in zip(grads, output_mask))
 
 
 @wraps("aten::native_layer_norm_backward")
 def layer_norm_backward(stock: Stock, grad: Tensor, input: Tensor, *rest: Any) -> tuple:
-    if not internals.derivative_modes():
+    if not _is_differentiated(grad, input, *rest):
         return stock(grad, input, *rest)
     shape, _, rstd, weight, _, output_mask = rest
     by_x, terms = _gradients(grad, input, weight, rstd, list(range(-len(shape), 0)))
@@ -78,7 +85,7 @@ def layer_norm_backward(stock: Stock, grad: Tensor, input: Tensor, *rest: Any) -
 @wraps("aten::native_batch_norm_backward")
 def batch_norm_backward(stock: Stock, grad: Tensor, input: Tensor, *rest: Any) -> tuple:
     weight, _, _, _, rstd, training, _, output_mask = rest
-    if not (training and internals.derivative_modes()):
+    if not (training and _is_differentiated(grad, input, *rest)):
         return stock(grad, input, *rest)
     over, per_channel = [0, *range(2, input.dim())], [-1] + [1] * (input.dim() - 2)
     weight = None if weight is None else weight.reshape(per_channel)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batch_rules import internals
 from batch_rules.registry import batches, decomposes, wraps
 from batch_rules.shapes import aligned, eager, fold, shifted
 
@@ -39,6 +40,7 @@ for _name in _POLYNOMIALS:
     for _variant in ("", ".x_scalar", ".n_scalar"):
         pointwise(f"aten::special_{_name}{_variant}")
 for _name in (
+    "index_copy_",
     "index_reduce_",
     "lerp_.Tensor",
     "masked_fill_.Tensor",
@@ -49,9 +51,19 @@ for _name in ("aten::tril_", "aten::triu_"):
     batches(_name)(eager(_name))
 
 
-@decomposes("aten::masked_fill.Tensor")
+def _value_fits(x: Tensor, mask: Tensor, value: Tensor) -> bool:
+    """The eager op rejects a value that overflows the dtype, in whichever lane."""
+    if torch.promote_types(x.dtype, value.dtype) is x.dtype or not internals.can_read_values():
+        return True
+    if x.is_floating_point() and not value.is_complex():
+        return internals.holds(lambda: value.to(x.dtype).isfinite() == value.isfinite())
+    whole = value.trunc() if value.is_floating_point() else value
+    return internals.holds(lambda: value.to(x.dtype) == whole)
+
+
+@decomposes("aten::masked_fill.Tensor", when=_value_fits)
 def masked_fill(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
-    return torch.where(mask, value.to(x.device, x.dtype), x)
+    return torch.where(mask, value.to(x.device, x.dtype), x).contiguous()
 
 
 @wraps("aten::lerp.Tensor")
@@ -64,5 +76,5 @@ def lerp(stock: Callable[..., Tensor], x: Tensor, end: Tensor, weight: Tensor) -
 def renorm(x: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     dim = shifted(dim, x)
     if dim != 1:
-        return renorm(x.movedim(dim, 1), p, 0, maxnorm).movedim(1, dim)
+        return renorm(x.movedim(dim, 1), p, 0, maxnorm).movedim(1, dim).contiguous()
     return fold(x).renorm(p, 0, maxnorm).view(x.shape)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batch_rules import internals
 from batch_rules.registry import batches, precedes
 from batch_rules.shapes import aten, eager, fold, is_beyond_one_backward, unfold
 
@@ -57,7 +58,7 @@ def differentiable_grid_sampler(
     align_corners: bool,
 ) -> Tensor:
     """A weighted sum of gathered pixels, for the derivatives that the kernel has no formula for."""
-    if not is_beyond_one_backward():
+    if not is_beyond_one_backward() or not _is_ordinary(grid):
         return stock(image, grid, interpolation_mode, padding_mode, align_corners)
     sizes = image.shape[2:]
     # The grid lists the last dim first.
@@ -74,6 +75,11 @@ def differentiable_grid_sampler(
         index = torch.as_tensor(place)[:, None].expand(-1, image.shape[1], -1)
         total = total + pixels.gather(2, index) * weight[:, None]
     return total.unflatten(2, grid.shape[1:-1])
+
+
+def _is_ordinary(grid: Tensor) -> bool:
+    """Each kernel treats a coordinate that is not finite in its own way."""
+    return not internals.can_read_values() or internals.holds(grid.isfinite)
 
 
 def _taps(
@@ -101,7 +107,10 @@ def _padded(x: Tensor, size: int, padding: int, align_corners: bool) -> Tensor:
     if padding == _REFLECTION:
         low, span = (0, size - 1) if align_corners else (-0.5, size)
         x = low + span - ((x - low).remainder(2 * span) - span).abs() if span else x * 0
-    return x if padding == _ZEROS else x.clamp(0, size - 1)
+    if padding == _ZEROS:
+        return x
+    # On the border itself the kernel's gradient is 0, whereas that of `clamp` is 1.
+    return x.where((x > 0) & (x < size - 1), x.detach().clamp(0, size - 1))
 
 
 def _near(t: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from batch_rules import internals
+from batch_rules.kernels import Refusal, on_batches
 from batch_rules.registry import batches, decomposes, wraps
 from batch_rules.shapes import aten, eager, shifted
 
@@ -48,11 +49,19 @@ def slice_scatter(x: Tensor, src: Tensor, dim: int, *bounds: int | None) -> Tens
     return aten.slice_scatter(x.contiguous(), src, shifted(dim, x), *bounds)
 
 
-@batches("aten::as_strided_scatter", repairs=True)
-def as_strided_scatter(
+@wraps("aten::as_strided_scatter")
+def as_strided_scatter(stock: Stock, x: Tensor, *rest: Any) -> Tensor:
+    """Takes each lane as stored contiguously, since a lane has no storage of its own."""
+    strides = [stride for size, stride in zip(x.shape, x.stride()) if size > 1]
+    if strides != sorted(strides, reverse=True):
+        raise Refusal("aten::as_strided_scatter into a lane whose dims are permuted")
+    output = on_batches(_scatter_into_dense_lanes, [x, *rest])
+    return stock(x, *rest) if output is None else output
+
+
+def _scatter_into_dense_lanes(
     x: Tensor, src: Tensor, size: list[int], stride: list[int], storage_offset: int | None
 ) -> Tensor:
-    """Takes each lane as stored contiguously, since a lane has no storage of its own."""
     geometry = [len(x), *size], [prod(x.shape[1:]), *stride], storage_offset or 0
     return x.clone(memory_format=torch.contiguous_format).as_strided_scatter(src, *geometry)
 
@@ -97,10 +106,7 @@ def to_copy(stock: Stock, x: Tensor, *options: Any) -> Tensor:
 
 
 def _refuse(name: str) -> RuntimeError:
-    return RuntimeError(
-        f"Batching rule not implemented for {name}: it would rearrange memory that lanes share. "
-        "Use reshape or slicing."
-    )
+    return Refusal(f"{name}, which would rearrange memory that lanes share; use reshape or slicing")
 
 
 @wraps("aten::resize_")
@@ -125,6 +131,16 @@ def resize_as_(x: Tensor, the_template: Tensor, memory_format: Any) -> Tensor:
 
 
 @decomposes("aten::as_strided_")
-def as_strided_(x: Tensor, *geometry: Any) -> Tensor:
-    """The fallback restrides a temporary and returns x unchanged."""
+def as_strided_(
+    x: Tensor, size: list[int], stride: list[int], storage_offset: int | None
+) -> Tensor:
+    """The fallback restrides a temporary and returns x unchanged.
+
+    That is right where only dims of size 1 get new strides, as in torch's global average pooling.
+    """
+    dense = [prod(size[d + 1 :]) for d in range(len(size))]
+    keeps = [x.stride(), dense] if 1 in size else [x.stride()]
+    is_same = any(all(n == 1 or a == b for n, a, b in zip(size, stride, old)) for old in keeps)
+    if list(x.shape) == size and is_same and storage_offset is None:
+        return x
     raise _refuse("aten::as_strided_")

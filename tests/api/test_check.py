@@ -111,7 +111,8 @@ def test_a_module_is_checked_per_sample_and_as_an_ensemble_and_left_as_it_was():
     x = X.clone().requires_grad_()
     before = copy.deepcopy(model.state_dict()), torch.get_rng_state(), random.getstate()
     report = check(model, (x,), checks=["vmap", "vmap_grad"])
-    assert [result.status for result in report.values()] == ["pass", "pass"]
+    assert report.ok and all(result.cases for result in report.values())
+    assert {result.reason for result in report.values()} == {"shared-running-stats"}
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state(), x), (*before[:2], X))
     assert random.getstate() == before[2]
     assert all(tensor.grad is None for tensor in (x, *model.parameters()))

@@ -99,6 +99,23 @@ def by_number(x, n):
     return x * (n.item() if n.dtype is torch.int64 else n)
 
 
+class UncheckedTake(torch.autograd.Function):
+    """Reads beside its input where there is memory, as a kernel without a bounds check would."""
+
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+    @staticmethod
+    def forward(x, index):
+        memory = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage())
+        return memory[(x.storage_offset() + index).clamp(0, len(memory) - 1)]
+
+    @staticmethod
+    def vmap(info, dims, *args):
+        lanes = ([x if d is None else x.select(d, i) for x, d in zip(args, dims)] for i in range(3))
+        return torch.stack([UncheckedTake.forward(*lane) for lane in lanes]), 0
+
+
+unchecked_take = UncheckedTake.apply
 X = rand(4)
 KINKED = tensor(0.0, 1.1, 0.6, -0.7)
 PAIRS = {
@@ -134,6 +151,18 @@ PAIRS = {
         (X,),
         with_99_entries_under_vmap(lambda x: x[x > 0]),
         with_99_entries_under_vmap(lambda x: x.clone()),
+    ),
+    "own-lane-overflow": Pair(
+        "vmap_values",
+        (X,),
+        batched_as(lambda x: 2 * x, lambda batch: (2 * batch).nan_to_num(*[torch.nan] * 3)),
+        batched_as(lambda x: 2 * x, lambda batch: 2 * batch + 0 * batch.sum(0)),
+    ),
+    "out-of-bounds-read": Pair(
+        "vmap_values",
+        (X, torch.tensor([3])),
+        unchecked_take,
+        lambda x, index: unchecked_take(reverses_lanes(x), index),
     ),
     "residue": Pair(
         "jacfwd",

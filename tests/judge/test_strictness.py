@@ -100,6 +100,45 @@ def test_finite_differences_reach_through_float32_weights_in_a_closure():
     assert (entry.status, entry.reason) == ("wrong", "derivative")
 
 
+def test_an_entry_at_the_edge_of_the_domain_hides_nothing():
+    def loss(cube):
+        return lambda p: F.binary_cross_entropy(p, torch.ones_like(p)) + cube(p).sum()
+
+    x = tensor(1.0, 0.5, 0.3)
+    assert [status(loss(f), x, "grad") for f in (right_cube, wrong_cube)] == ["pass", "wrong"]
+
+
+def test_one_huge_input_excuses_no_zero_beside_it():
+    drops_small = batched_as(torch.clone, lambda batch: batch.where(batch.abs() > 100, 0))
+    assert status(drops_small, tensor(1e6, 1, 2, 3, dtype=SINGLE), "vmap") == "wrong"
+
+
+def test_a_half_precision_output_loosens_no_other():
+    nearly = pointwise(lambda x: 2 * x, lambda x: 0 * x + 2.001, lambda batch: 2.001 * batch)
+    for name in ("vmap", "jacrev"):
+        assert status(lambda x: (x.bfloat16(), nearly(x)), rand(4), name) == "wrong"
+
+
+def test_a_float16_derivative_a_few_percent_off_is_wrong():
+    square = pointwise(lambda x: x * x, lambda x: 2.1 * x)
+    assert status(square, rand(4, dtype=torch.float16), "grad") == "wrong"
+
+
+@pytest.mark.parametrize("dtype", [SINGLE, DOUBLE], ids=str)
+@pytest.mark.parametrize("margin", [8, 25, 90])
+def test_a_saturated_loss_is_no_false_alarm(margin, dtype):
+    def loss(x):
+        return F.cross_entropy(x, torch.tensor([0, 1]))
+
+    x = rand(2, 5, dtype=dtype) + margin * torch.eye(2, 5)
+    assert check(loss, (x,), checks="grad,jvp,hessian,vmap_grad").ok
+
+
+@pytest.mark.skipif(not hasattr(torch.overrides, "redispatch_function"), reason="an older torch")
+def test_a_detach_inside_a_function_of_torchs_is_honoured():
+    assert status(lambda x: F.gumbel_softmax(x, hard=True), rand(4), "grad") == "pass"
+
+
 def clipped_in_place(x):
     y = 2 * x
     with torch.no_grad():
@@ -120,6 +159,7 @@ def through_a_function_without_grad(x):
         lambda x: x * x.detach().sum().item(),
         lambda x: x * x.detach(),
         clipped_in_place,
+        lambda x: F.embedding(torch.arange(x.numel()), x.reshape(-1, 1) * 1, max_norm=0.7),
         through_a_function_without_grad,
         lambda x: F.embedding(torch.tensor([0, 0, 0]), x.reshape(-1, 1), scale_grad_by_freq=True),
         lambda x: F.embedding(torch.arange(x.numel()), x.reshape(-1, 1), padding_idx=-1),
@@ -135,7 +175,7 @@ def test_a_surrogate_gradient_needs_finite_differences_off():
     spike = pointwise(lambda x: (x > 1).to(x.dtype), lambda x: (x - 1).sigmoid())
     assert status(spike, rand(4), "grad") == "wrong"
     entry = check(spike, (rand(4),), checks="grad", finite_differences=False)["grad"]
-    assert (entry.status, entry.excused) == ("pass", {"no-finite-differences": entry.cases})
+    assert (entry.status, entry.excused) == ("pass", {"differences-off": entry.cases})
 
 
 def test_nan_on_both_sides_is_no_comparison():

@@ -191,3 +191,33 @@ def test_a_rule_on_a_library_op_is_the_authors_own():
         )
         entry = check(op, (rand(4),), checks="vmap*")["vmap_dtypes"]
     assert (entry.fails, entry.is_torch_limitation) == (True, False)
+
+
+def test_a_function_may_use_vmap_itself():
+    assert statuses(torch.vmap(torch.sin), (X,)) == {"pass"}
+
+
+def test_flex_attention_gets_a_verdict():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    x = rand(1, 1, 4, 16, dtype=torch.float32)
+    entry = check(lambda x: flex_attention(x, x, x), (x,), checks="vmap_nested")["vmap_nested"]
+    assert entry.status != "untested"
+
+
+def test_resized_buffers_and_nested_attributes_are_left_as_they_were():
+    class Observer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.zeros(0))
+            self.stats = SimpleNamespace(calls=0, by_name={"sizes": []})
+
+        def forward(self, x):
+            self.seen.resize_(3).fill_(1)
+            self.stats.calls += 1
+            self.stats.by_name["sizes"].append(x.shape)
+            return 2 * x
+
+    module = Observer()
+    assert statuses(module.forward, (X,), "vmap") == {"pass"}
+    assert (module.seen.shape, vars(module.stats)) == ((0,), {"calls": 0, "by_name": {"sizes": []}})

@@ -37,6 +37,7 @@ def cases(stack: Stack, pool: Pool, projects_batches: bool = True) -> Iterator[C
         )
     if stack.levels and Trait.USERS_OWN in pool.op.traits:
         chosen = chain(_plain_calls(stack, pool, projects_batches), chosen)
+    chosen = _with_finer_outputs(chosen)
     return _with_smaller_outputs(chosen) if stack.modes else chosen
 
 
@@ -92,7 +93,7 @@ def _batched(pool: Pool) -> Iterator[Case]:
     variants = [sample for sample in variants if not sample.eager.fails]
     for sample, layout in spread([*pool.own, *pool.derived, *variants], thorough=pool.thorough):
         yield Case(sample, (layout,))
-    for sample in pool.corners:
+    for sample in _of_one_dtype(pool.corners):
         for subset in subsets(sample)[: None if pool.thorough else 3]:
             yield Case(sample, (place(sample, subset),))
 
@@ -122,8 +123,13 @@ def _nested(pool: Pool) -> Iterator[Case]:
 
 
 def _of_other_form(corners: Iterable[Sample]) -> list[Sample]:
-    """Ties and edges are kinks, which are costly to judge and say little above the first order."""
-    return [sample for sample in corners if sample.derivation not in ("edges", "ties")]
+    """Less the kinks and the mixed dtypes, which say little new about a deeper stack."""
+    return [sample for sample in corners if sample.derivation not in ("edges", "ties", "dtype")]
+
+
+def _of_one_dtype(corners: Iterable[Sample]) -> list[Sample]:
+    """The others belong to `vmap_dtypes`, and to the derivatives without vmap."""
+    return [sample for sample in corners if sample.derivation != "dtype"]
 
 
 def _deepened(cases: Iterable[Case], levels: int) -> Iterator[Case]:
@@ -176,7 +182,7 @@ def _batched_and_differentiated(pool: Pool) -> Iterator[Case]:
         one_alone = index % 4 == 3
         wrt = (sample.wrt[index // 4 % len(sample.wrt)],) if one_alone else sample.wrt
         yield Case(sample, (layout,), wrt)
-    for sample in pool.some(pool.differentiable_corners, 3):
+    for sample in pool.some(_of_one_dtype(pool.differentiable_corners), 2):
         yield Case(sample, (place(sample, subsets(sample)[0]),), sample.wrt)
 
 
@@ -234,6 +240,14 @@ def _plain_calls(stack: Stack, pool: Pool, projects_batches: bool) -> Iterator[C
         if layout.batched and not (sample.eager.draws and _TRACERS.intersection(stack.names)):
             case = Case(sample, (layout,) * stack.levels, sample.wrt if stack.modes else ())
             yield from _also_projected(stack, [case]) if case.wrt and projects_batches else [case]
+
+
+def _with_finer_outputs(cases: Iterable[Case]) -> Iterator[Case]:
+    """A case has one tolerance, so outputs of a higher precision are also compared alone."""
+    for case in cases:
+        yield case
+        if not case.sample.derivation and (finer := case.sample.with_finer_outputs_only):
+            yield replace(case, sample=finer)
 
 
 def _with_smaller_outputs(cases: Iterable[Case]) -> Iterator[Case]:

@@ -19,7 +19,8 @@ _LATER_LANE = 1  # it has a neighbour on each side
 
 def cases(pool: Pool) -> Iterator[Case]:
     filled = [sample for sample in pool.own if any(tensor.numel() for tensor in sample.tensors)]
-    for index, sample in enumerate(pool.some(filled, 8)):
+    options = [s for s in pool.corners if s.derivation == "options"]
+    for index, sample in enumerate(pool.some(filled, 8) + pool.some(options, 2)):
         everything = subsets(sample)[0]
         for position in arguments_of(sample)[:4]:
             values = list(special_values(sample, position))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from importlib import import_module
+from itertools import islice
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from vmap_conformance.judge.references import Loops, References
 from vmap_conformance.judge.ruling import Ruling, no_verdict
 from vmap_conformance.ops.op import NotApplicable, Op, dtype_name
 from vmap_conformance.ops.pinned import Pin
+from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import seed_globally
 from vmap_conformance.records.result import Result, Status
 from vmap_conformance.records.run_log import DEFAULT_BACKEND
@@ -30,7 +32,9 @@ from vmap_conformance.samples.trail import Trail
 
 THOROUGH_SEEDS = 2
 # One such entry spoils every sum that it is in, so the other entries deserve a closer look.
-_SPOILERS = frozenset(["not-smooth", "nan-spread", "ill-conditioned", "all-nan"])
+_SPOILERS = frozenset(
+    ["not-smooth", "nan-spread", "ill-conditioned", "all-nan", "no-finite-differences"]
+)
 _MAX_CLOSER_LOOKS = 2
 
 TryCase = Callable[[Case], tuple[Trial, Ruling]]
@@ -147,9 +151,10 @@ def _rulings(
         if isinstance(case, Pin):
             tally.excused["lost-pin"] += 1
             continue
-        _, ruling = try_case(case)
+        trial, ruling = try_case(case)
         yield case, ruling
         if looks_left and ruling.excused & _SPOILERS and not tally.status.is_fault:
-            parts = list(closer_looks(case))
+            is_costly = trial.order > 1 and not (pool.thorough or Trait.USERS_OWN in pool.op.traits)
+            parts = list(islice(closer_looks(case), 2 if is_costly else None))
             looks_left -= bool(parts)
             yield from ((part, try_case(part)[1]) for part in parts)

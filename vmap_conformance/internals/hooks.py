@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
-from unittest import mock
 
 from torch import Tensor
 
@@ -49,11 +49,28 @@ def intercepting(around_vmap: Around, around_derivative: Around) -> Iterator[Non
         return around_derivative(partial(original, *args, **kwargs))
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch(f"{vmap_module}._flat_vmap", vmap))
+        stack.enter_context(_replacing(vmap_module, "_flat_vmap", vmap))
         for name in _DERIVATIVES:
             hook = partial(derivative, private(derivatives_module, name))
-            stack.enter_context(mock.patch(f"{derivatives_module}.{name}", hook))
+            stack.enter_context(_replacing(derivatives_module, name, hook))
         yield
+
+
+@contextmanager
+def _replacing(module_name: str, name: str, hook: Around) -> Iterator[None]:
+    """If someone has wrapped it again meanwhile, theirs stays, and this passes calls through."""
+    module, original = import_module(module_name), private(module_name, name)
+
+    def current(*args: Any, **kwargs: Any) -> Any:
+        return hook(*args, **kwargs)
+
+    setattr(module, name, current)
+    try:
+        yield
+    finally:
+        hook = original
+        if getattr(module, name) is current:
+            setattr(module, name, original)
 
 
 def plain_copy(tensor: Any) -> Any:
@@ -63,6 +80,11 @@ def plain_copy(tensor: Any) -> Any:
         tensor = functorch.get_unwrapped(tensor)
     with outside_transforms():
         return tensor.detach().cpu().clone()
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether it exists only inside a transform, as one lane of a vmap does."""
+    return private("torch._C", "_functorch").is_functorch_wrapped_tensor(tensor)
 
 
 def outside_transforms() -> Any:

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from vmap_conformance.checks.case import Promise
 from vmap_conformance.judge.answer import ask_transform
+from vmap_conformance.judge.compare import difference_in_form, differing, entries
 from vmap_conformance.judge.differences import FiniteDifferences
 from vmap_conformance.judge.dispute import About, Dispute
+from vmap_conformance.judge.ruling import tolerance_of
 
 
 def is_spread_nan(dispute: Dispute) -> Tensor | bool:
@@ -21,6 +23,9 @@ def is_spread_nan(dispute: Dispute) -> Tensor | bool:
         return False
     if not (dispute.open & got_none).any():
         return wants_none
+    plain = dispute.references.plain
+    if dispute.case.focus and (plain.error or not entries(plain.value).isfinite().all()):
+        return wants_none | got_none  # it may come from an entry outside the focus
     if not has_finite_outputs:
         return wants_none | (got_none & ~_stays_on_finite_outputs(dispute))
     differences = dispute.references.differences
@@ -92,10 +97,21 @@ def is_under_no_grad(dispute: Dispute) -> Tensor | bool:
 
 def is_autograd_wrong(dispute: Dispute) -> Tensor | bool:
     references = dispute.references
+    if dispute.trial.promise is Promise.EQUALS and dispute.trial.uses_forward_mode:
+        # A rule may mend a forward formula, which the loop still has wrong.
+        other = references.by_reverse_mode
+        if other.error or difference_in_form(dispute.answer.value, other.value):
+            return False
+        return ~differing(dispute.answer.value, other.value, tolerance_of(dispute.trial))
     if references.differences is None:
         return False
     differences = references.differences_as_reverse_mode
-    return differences is not None and differences.contradict(dispute.want)
+    if differences is None:
+        return False
+    sides_with_transform = differences.agree_with(dispute.got) & ~differences.agree_with(
+        dispute.want
+    )
+    return sides_with_transform | differences.contradict(dispute.want)
 
 
 def are_differences_unsure(dispute: Dispute) -> Tensor:

@@ -69,7 +69,8 @@ class FiniteDifferences:
     def agree_with(self, other: Tensor) -> Tensor:
         """Where `other` is as near as the step size and the rounding of the outputs let it be."""
         trial = self._trial
-        rtol = max(_TOLERANCES[self._order], min(0.1, 50 * tolerance_for(trial.precision).rtol))
+        lenience = 50 if trial.precision.itemsize > 2 else 2
+        rtol = max(_TOLERANCES[self._order], lenience * tolerance_for(trial.precision).rtol)
         op = trial.case.sample.op
         limit = max(rtol, op.rtol or 0) * self.values.abs() + (op.atol or 0)
         gap = (other - self.values).abs()

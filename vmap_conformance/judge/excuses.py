@@ -127,7 +127,7 @@ EXCUSES = (
         "own-lane-overflow",
         About.REFERENCE,
         special.is_overflow_in_its_own_lane,
-        "The lane with the special value overflows, to NaN on one side and infinity on the other.",
+        "In the special value's own lane, the loop overflows too, or the value drowns the entry.",
     ),
     Excuse(
         "out-of-bounds-read",
@@ -181,7 +181,7 @@ EXCUSES = (
         "autograd-is-wrong",
         About.REFERENCE,
         derivatives.is_autograd_wrong,
-        "Finite differences contradict plain autograd, so they alone judge the entry.",
+        "Finite differences or the other mode contradict plain autograd, and judge instead.",
     ),
     Excuse(
         "depends-on-strides",
@@ -204,7 +204,8 @@ MISSING_ORACLES = {
     "loop-accepts": "The call was meant to be invalid, but the loop accepts it.",
     "no-output": "The op returns no tensor.",
     "all-nan": "Both sides are NaN in every entry.",
-    "no-finite-differences": "They are switched off, or the op raises beside its input.",
+    "differences-off": "The gradient is not meant to be the derivative, so autograd is the truth.",
+    "no-finite-differences": "The op raises beside its input.",
     "no-graph": "`torch.compile` found nothing to compile.",
     "lost-pin": "This release or dtype lacks a pinned sample.",
 }

@@ -1,6 +1,7 @@
 """Everything that a trial's answer can be held against, each computed only when asked for."""
 
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from functools import cached_property, partial
 
 import torch
@@ -12,7 +13,7 @@ from vmap_conformance.judge.compare import entries
 from vmap_conformance.judge.differences import FiniteDifferences
 from vmap_conformance.judge.nearby import nearby
 from vmap_conformance.ops.quirks import Trait
-from vmap_conformance.ops.tensors import copy_with_storage, in_double, in_precision
+from vmap_conformance.ops.tensors import copy_with_storage, in_double, in_precision, largest
 from vmap_conformance.transforms import forms
 from vmap_conformance.transforms.stopped import holding_constants
 
@@ -45,6 +46,17 @@ class References:
         return ask_reference(self._trial, layers, [*map(copy_with_storage, self._trial.inputs)])
 
     @cached_property
+    def by_reverse_mode(self) -> Answer:
+        """The same, with each tangent of plain forward mode taken by two backward passes."""
+        layers = [
+            partial(form, jvp=torch.autograd.functional.jvp)
+            if form.keywords.get("jvp") is forms.forward_ad_jvp
+            else form
+            for form in self._trial.reference_forms()
+        ]
+        return ask_reference(self._trial, layers)
+
+    @cached_property
     def on_zeros(self) -> Answer:
         return ask_reference(self._trial, inputs=[*map(torch.zeros_like, self._trial.inputs)])
 
@@ -61,6 +73,31 @@ class References:
     @cached_property
     def in_other_precision(self) -> Answer:
         return ask_reference(self._trial, inputs=self.inputs_in_other_precision)
+
+    @cached_property
+    def size_behind_outputs(self) -> float:
+        """That of the op's outputs or, if they are what is left of larger numbers, of those.
+
+        A loss near 0 is such a remainder. Its error in float32 tells how large the numbers were.
+        """
+        case = self._trial.case
+        if not case.output_scale and case.wrt:
+            return torch.inf
+        with suppress(Exception):
+            sample = case.sample
+            other = torch.float64 if self.has_narrow_inputs else torch.float32
+            again = sample.try_eagerly(tuple(in_precision(x, other) for x in sample.tensors))
+            errors = [
+                in_double(a) - in_double(b) for a, b in zip(sample.eager.outputs, again.outputs)
+            ]
+            if case.focus:
+                errors = [each[mask] for each, mask in zip(errors, case.focus.outputs)]
+            error = max(map(largest, errors))
+            if error > case.output_scale / 2 and case.output_scale > 1e-30:  # else it underflows
+                return torch.inf
+            narrow = self._trial.precision if self.has_narrow_inputs else torch.float32
+            return max(case.output_scale, error / torch.finfo(narrow).eps)
+        return case.output_scale
 
     def nudged(self) -> Iterator[Tensor | None]:
         """The plain reference, as entries, for inputs that differ by a few roundings.

@@ -36,7 +36,8 @@ _REFUSED_WRITES = {
     "shared-write": r"vmap: .*is not possible because there exists a Tensor",
 }
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|std::bad_alloc|out of memory")
-_MAY_REFUSE = ("torch", "functorch", "batch_rules")
+_MAY_REFUSE = ("torch", "functorch")
+_SIGNED_BY_RULES = "(refused by batch_rules)"
 _RAISE_FOR_THEIR_CALLER = ("_check", "_check_with", "_check_value", "_check_not_implemented")
 
 
@@ -62,7 +63,8 @@ def _comes_from_torch(error: BaseException) -> bool:
     if dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] != "RAISE_VARARGS":
         return True
     raiser = next(f for f in frames[::-1] if f.f_code.co_name not in _RAISE_FOR_THEIR_CALLER)
-    return raiser.f_globals.get("__name__", "").partition(".")[0] in _MAY_REFUSE
+    package = raiser.f_globals.get("__name__", "").partition(".")[0]
+    return package in _MAY_REFUSE or (package == "batch_rules" and _SIGNED_BY_RULES in str(error))
 
 
 def is_needless_guard(error: Exception, draws: bool, shares_a_written_tensor: bool) -> bool:

@@ -80,6 +80,7 @@ def is_residue(dispute: Dispute) -> Tensor:
     """What is left of `1 - tanh(x)**2`, or of `sin(pi)`, where the other side has it exactly."""
     trial = dispute.trial
     limit = torch.finfo(trial.precision).eps * _RESIDUE_IN_EPS
+    limit *= 8 ** max(0, trial.order - 1)  # each further derivative multiplies the terms
     is_tiny = dispute.gap <= min(limit, 0.02) * _size_of_intermediates(dispute)
     if not trial.keeps_outputs_apart:
         return is_tiny  # every entry is a sum over all outputs, and inherits their rounding
@@ -103,13 +104,22 @@ def _size_of_intermediates(dispute: Dispute) -> Tensor:
     """A guess at the numbers whose rounding an entry inherits.
 
     It is no larger than the outputs, so tiny ones get no allowance from ordinary inputs. And it is
-    no larger than the inputs, so one huge output gives none to the others.
+    no larger than most inputs, so one huge entry or output gives none to the others.
     """
-    inputs = max((largest(x) for x in dispute.trial.inputs if is_inexact(x)), default=0.0)
-    outputs = largest_in_leaf(dispute.wanted).clamp(min=dispute.case.output_scale)
-    return outputs.where(outputs > 0, inputs).clamp(max=max(1.0, inputs))
+    inputs = _size_of_most([x for x in dispute.trial.inputs if is_inexact(x)])
+    outputs = largest_in_leaf(dispute.wanted).clamp(min=dispute.references.size_behind_outputs)
+    # A higher derivative is a projection, whose small outputs get a case of their own.
+    return outputs.clamp(
+        max=max(1.0, inputs, dispute.case.output_scale * (dispute.trial.order > 1))
+    )
+
+
+def _size_of_most(tensors: list[Tensor]) -> float:
+    sizes = entries(tensors).abs().nan_to_num(0, 0, 0) if tensors else torch.zeros(0)
+    sizes = sizes[sizes > 0].sort().values
+    return float(min(sizes[-1], 16 * sizes[len(sizes) // 4])) if len(sizes) else 0.0
 
 
 def _margin(dispute: Dispute) -> int:
     """A few samples underestimate an error. Half precision has no digits to spare for that."""
-    return 32 if dispute.trial.precision.itemsize > 2 else 3
+    return 32 * 8 ** max(0, dispute.trial.order - 2) if dispute.trial.precision.itemsize > 2 else 3

@@ -15,10 +15,13 @@ def is_overflow_in_its_own_lane(dispute: Dispute) -> Tensor | bool:
     special = dispute.case.special
     if special is None:
         return False
-    got_none, wants_none = ~dispute.got.isfinite(), ~dispute.want.isfinite()
-    # The order of a sum decides whether the largest finite value overflows at all.
-    may_overflow = 1e4 < abs(special.value) < torch.inf
-    return _own_lane(dispute) & (got_none | wants_none if may_overflow else got_none & wants_none)
+    overflows = ~dispute.want.isfinite()
+    if not 1e4 < abs(special.value) < torch.inf:
+        return _own_lane(dispute) & overflows & ~dispute.got.isfinite()
+    # Beside the largest finite value, the rest of its lane is lost in the rounding.
+    eps = torch.finfo(dispute.trial.precision).eps
+    is_absorbed = (dispute.gap <= eps * abs(special.value)) & isinstance(special.value, float)
+    return _own_lane(dispute) & (overflows | is_absorbed)
 
 
 def _own_lane(dispute: Dispute) -> Tensor:

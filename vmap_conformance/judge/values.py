@@ -76,6 +76,8 @@ def _against_reference(trial: Trial, got: Answer, references: References) -> _Co
 def _against_differences(trial: Trial, got: Answer, references: References) -> _Comparison:
     if trial.promise is not Promise.DERIVATIVE:
         return _Comparison()
+    if not references.wants_differences:
+        return _Comparison(excused=frozenset(["differences-off"]))
     differences = references.differences
     values = got.entries_like(differences.values) if differences else None
     if differences is None or values is None:

@@ -141,6 +141,26 @@ def _recurrent(kind: str, make: Make) -> Samples:
         yield SampleInput(sequence, states if kind == "lstm" else states[0], weights, *options)
 
 
+def _stft(make: Make) -> Samples:
+    """A window shorter than the transform is padded."""
+    for center in (True, False):
+        options = {"window": make((4,)), "center": center, "return_complex": True}
+        yield SampleInput(make((16,)), 6, 2, 4, **options)
+
+
+def _ctc_loss(make: Make) -> Samples:
+    """One sequence, without a batch dim."""
+    for reduction in ("none", "mean"):
+        scores = make((6, 4))
+        targets = torch.randint(1, 4, (3,), device=scores.device)
+        yield SampleInput(scores, targets, *targets.new_tensor([6, 3]), reduction=reduction)
+
+
+def _ctc_loss_of_scores(scores: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Its gradient is documented to be right only through a log_softmax."""
+    return F.ctc_loss(scores.log_softmax(-1), *args, **kwargs)
+
+
 def _weight_norm(make: Make) -> Samples:
     for shape, dim in [((3, 4), 0), ((3, 4), 1), ((2, 3, 2), 0), ((2, 3, 2), 1)]:
         lengths = make([n if d == dim else 1 for d, n in enumerate(shape)])
@@ -183,6 +203,8 @@ EXTRA_OPINFOS = [
     _wider("nn.functional.embedding", _embedding),
     _wider("linalg.det", _singular_matrices),
     _wider("cdist", _cdist),
+    _wider("stft", _stft),
+    _opinfo("nn.functional.ctc_loss", _ctc_loss_of_scores, _ctc_loss, variant_test_name="extended"),
     _opinfo("_weight_norm", torch._weight_norm, _weight_norm),
     _opinfo("_grouped_mm", torch._grouped_mm, _grouped_mm, dtypes=[torch.float32]),
     _opinfo("nn.functional.fold", F.fold, _fold),

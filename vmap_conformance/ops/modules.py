@@ -3,12 +3,17 @@
 import copy
 from contextlib import suppress
 from itertools import chain
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from vmap_conformance.ops.op import Function
+
+
+def has_swappable_state(fn: object) -> TypeGuard[nn.Module]:
+    """`functional_call` refuses a scripted module, which is therefore checked as a function."""
+    return isinstance(fn, nn.Module) and not isinstance(fn, torch.jit.ScriptModule)
 
 
 def working_copy(module: nn.Module) -> nn.Module:

@@ -15,7 +15,7 @@ class Trait(Flag):
     GROWS_UNINITIALISED = auto()  # derive no samples whose output is larger than the input
     ERRATIC_ON_ZEROS = auto()  # derive no samples with exact zeros
     TRUSTS_ITS_INDICES = auto()  # give it no index, offset or length out of range
-    LOOPS_BY_VALUE = auto()  # give it no infinite or huge value
+    LOOPS_BY_VALUE = auto()  # give it no NaN, infinity or huge value
     NEEDS_GENERIC_VALUES = auto()  # derive no ties, edges or operands far apart
     IGNORES_A_TRIANGLE = auto()  # also differentiate it without its `gradcheck_wrapper`
     OWN_DERIVATIVE = auto()  # finite differences have no say
@@ -52,7 +52,8 @@ QUIRKS = (
         Trait.TRUSTS_ITS_INPUT,
         "native_batch_norm _native_batch_norm_legit _batch_norm_with_update _segment_reduce.* "
         "max_pool2d_with_indices_backward lu_unpack linalg.ldl_solve lstm gru rnn_tanh rnn_relu "
-        "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu _weight_norm _grouped_mm",
+        "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu _weight_norm _grouped_mm "
+        "nn.functional.ctc_loss.extended",
         "Given shapes that do not fit, they read or write out of bounds instead of raising.",
     ),
     Quirk(
@@ -99,13 +100,14 @@ QUIRKS = (
     Quirk(
         Trait.LOOPS_BY_VALUE,
         "special.*_polynomial_* special.zeta",
-        "They take a step for each unit of a value, so an infinite one never ends.",
+        "They take a step for each unit of a value, so infinity never ends and NaN gives garbage.",
     ),
     Quirk(
         Trait.NEEDS_GENERIC_VALUES,
-        "linalg.lstsq* linalg.eig linalg.eigvals linalg.pinv.singular *_lowrank",
+        "linalg.* cholesky* logdet lu lu_solve pinverse qr svd triangular_solve *_lowrank",
         "Equal entries make the rank or an eigenvalue degenerate, where the result is arbitrary.",
     ),
+    Quirk(Trait.NEEDS_GENERIC_VALUES, "nextafter", "It jumps by one bit where its operands meet."),
     Quirk(
         Trait.IGNORES_A_TRIANGLE,
         "triangular_solve",
@@ -113,7 +115,7 @@ QUIRKS = (
     ),
     Quirk(
         Trait.TRUSTS_ITS_INDICES,
-        "_unsafe_* lu_solve linalg.lu_solve",
+        "_unsafe_* lu_solve linalg.lu_solve nn.functional.ctc_loss*",
         "They use their indices unchecked, and would write out of bounds.",
     ),
     Quirk(Trait.OWN_DERIVATIVE, "to_sparse", "Its gradient is masked to the stored entries."),
@@ -136,7 +138,6 @@ CONTRACT_OPTIONS = frozenset(
 # Schemas say only `str`. The eager op rejects the choices that are meant for another op.
 ENUMERATED_OPTIONS = {
     "reduction": ("none", "mean", "sum"),
-    "reduce": ("sum", "prod", "mean", "amax", "amin"),
     "approximate": ("none", "tanh"),
     "rounding_mode": ("floor", "trunc"),
     "norm": ("forward", "backward", "ortho"),

@@ -5,6 +5,7 @@ from a `Generator`. The harness calls it hundreds of times, and each call must s
 """
 
 import copy
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,11 +17,12 @@ from torch import Generator, Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from vmap_conformance.internals.compiler import running_eagerly
-from vmap_conformance.internals.hooks import outside_transforms
+from vmap_conformance.internals.hooks import is_transformed, outside_transforms
 from vmap_conformance.internals.pytree import tree_leaves
 from vmap_conformance.ops.tensors import identical
 
-_CONTAINERS = (dict, list, set)
+_CONTAINERS = (dict, list, set, deque)
+_SEARCH_DEPTH = 4
 
 
 class Surroundings:
@@ -70,10 +72,10 @@ class Surroundings:
         """Undoes what calls did to tensors and attributes."""
         for container, before in self._containers.values():
             container.clear()
-            (container.extend if isinstance(container, list) else container.update)(before)
+            (container.update if isinstance(container, dict | set) else container.extend)(before)
         with outside_transforms():
             for tensor, before in self._tensors.values():
-                tensor.data.copy_(before)
+                tensor.data = tensor.data.resize_as_(before).copy_(before)
 
     def restore(self) -> None:
         """Also rewinds generators. Between calls they run on, as torch's own generator does."""
@@ -105,14 +107,18 @@ class Surroundings:
         elif hasattr(value, "__dict__") and not isinstance(value, type | ModuleType | Tensor):
             self._note_attributes(value)
 
-    def _note_attributes(self, owner: Any) -> None:
-        inner = [value for value in vars(owner).values() if isinstance(value, _CONTAINERS)]
-        for container in (vars(owner), *inner):
-            self._containers.setdefault(id(container), (container, copy.copy(container)))
+    def _note_attributes(self, value: Any, depth: int = _SEARCH_DEPTH) -> None:
+        container = value if isinstance(value, _CONTAINERS) else getattr(value, "__dict__", None)
+        if not depth or not isinstance(container, _CONTAINERS) or id(container) in self._containers:
+            return
+        self._containers[id(container)] = container, copy.copy(container)
+        for inner in list(container.values() if isinstance(container, dict) else container):
+            if not (callable(inner) or isinstance(inner, ModuleType | Tensor)):
+                self._note_attributes(inner, depth - 1)
 
 
 def _is_plain_tensor(value: Any) -> bool:
-    if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
+    if not isinstance(value, Tensor) or nn.parameter.is_lazy(value) or is_transformed(value):
         return False
     return value.layout is torch.strided and not (value.is_nested or value.is_quantized)
 

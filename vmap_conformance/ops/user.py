@@ -78,7 +78,7 @@ def from_callable(
         vetting.require_reachable_arguments(name, example, unbatched)
     call, owner = fn, fn
     state: tuple[dict[str, Tensor], ...] = ()
-    if isinstance(fn, nn.Module):
+    if modules.has_swappable_state(fn):
         owner = _initialised_copy(name, fn, first)
         call, state = modules.with_state_first(owner), (modules.state_of(owner),)
         unbatched = frozenset(key + 1 if isinstance(key, int) else key for key in unbatched)
@@ -147,19 +147,21 @@ def _made_repeatable(
     name: str, call: Function, owner: Any, examples: list[Example], surroundings: Surroundings
 ) -> tuple[Function, Trait]:
     """`call`, made to start each time from the state that it is in now, and what it showed."""
+    traits = Trait.NONE
     for example in examples:
         args, kwargs, _ = _with_state((), example)
         with _blaming_the_example(name), surroundings.watching(owner, (args, kwargs)):
             output = call(*args, **kwargs)
         surroundings.restore()
         vetting.require_reachable_output(name, output)
+        if any(getattr(y, "layout", torch.strided) != torch.strided for y in deep_leaves(output)):
+            traits |= Trait.OWN_DERIVATIVE  # a sparse gradient is masked to the stored entries
 
     def from_the_start(*args: Any, **kwargs: Any) -> Any:
         surroundings.reset()
         return call(*args, **kwargs)
 
     repeatable = from_the_start if surroundings.is_changed_by_calls else call
-    traits = Trait.NONE
     for example in examples:
         run = partial(_call_on_copy, repeatable, example)
         with _blaming_the_example(name):

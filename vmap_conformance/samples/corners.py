@@ -13,7 +13,7 @@ from vmap_conformance.ops.parameters import Parameter
 from vmap_conformance.ops.quirks import CONTRACT_OPTIONS, ENUMERATED_OPTIONS, Trait
 from vmap_conformance.samples.derived import Derivation, arguments_of, inexact_of, is_definite
 from vmap_conformance.samples.sample import Sample
-from vmap_conformance.samples.template import ArgumentKey
+from vmap_conformance.samples.template import ArgumentKey, Template
 
 _SIZE_NAMES = ("output_size", "size")
 _MAX_BINS = 200
@@ -128,6 +128,14 @@ def output_of_size_one(sample: Sample) -> Iterator[Sample]:
             yield sample.with_argument("size", key, ones)
 
 
+def with_default_numbers(sample: Sample) -> Iterator[Sample]:
+    """Without its numeric keywords, whose defaults often mean "take it from the data"."""
+    given = sample.template.arguments
+    kept = {k: v for k, v in given.items() if isinstance(k, int) or type(v) not in (int, float)}
+    if len(given) - len(kept) > 1:
+        yield sample.derive("options", "default numbers", template=Template(kept))
+
+
 def options_unseen_in(samples: Sequence[Sample]) -> Derivation:
     """Each boolean and enumerated option at the values that none of these samples gives it."""
 
@@ -157,10 +165,12 @@ def with_ignored_triangle(sample: Sample) -> Iterator[Sample]:
         yield sample.derive("triangle", "both triangles", wrapper=None)
 
 
-OF_VALUES: tuple[Derivation, ...] = (on_edges, ties, far_apart, with_ignored_triangle)
+OF_VALUES: tuple[Derivation, ...] = (on_edges, ties, far_apart)
 OF_FORM: tuple[Derivation, ...] = (
     real_beside_complex,
     without_optional_tensors,
     one_sample,
     output_of_size_one,
+    with_default_numbers,
+    with_ignored_triangle,
 )

@@ -88,6 +88,8 @@ class Pool:
 
     @cached_property
     def differentiable_corners(self) -> list[Sample]:
+        if Trait.USERS_OWN in self.op.traits:
+            return []  # nothing tells whether a tie leaves its domain, as by a singular matrix
         made = map(for_derivatives, self._in_corners(self._for_derivatives))
         return [sample for sample in made if sample]
 

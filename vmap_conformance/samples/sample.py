@@ -22,6 +22,7 @@ from vmap_conformance.ops.tensors import (
     dense,
     identical,
     is_finite,
+    is_inexact,
 )
 from vmap_conformance.samples.precision import computed_in
 from vmap_conformance.samples.template import ArgumentKey, Template, Tensors
@@ -114,6 +115,21 @@ class Sample:
     def precision(self) -> torch.dtype:
         """The coarsest dtype that the op computes in."""
         return self.precision_at(self.tensors)
+
+    @cached_property
+    def with_finer_outputs_only(self) -> "Sample | None":
+        """Without the outputs that are computed in `precision`; None if all or none are."""
+        outputs = self.eager.outputs
+        if len(outputs) < 2 or self.eager.needs_tidying or self.precision is torch.float64:
+            return None
+        kept = [
+            i for i, y in zip(self.kept_outputs or range(len(outputs)), outputs) if is_inexact(y)
+        ]
+        finer = [
+            i for i in kept if replace(self, kept_outputs=(i,)).precision is not self.precision
+        ]
+        label = f"{self.label}, outputs {finer} alone"
+        return replace(self, kept_outputs=tuple(finer), label=label) if finer else None
 
     def precision_at(self, tensors: Tensors) -> torch.dtype:
         copies = [copy_with_storage(tensor) for tensor in tensors]

@@ -34,8 +34,8 @@ def special_values(sample: Sample, position: int) -> Iterator[tuple[int, float]]
     if not (tensor.numel() and has_arithmetic(tensor.dtype)) or tensor.dtype is torch.bool:
         return
     if is_inexact(tensor):
-        yield 0, torch.nan
         if Trait.LOOPS_BY_VALUE not in traits:
+            yield 0, torch.nan
             yield from ((-1, torch.inf), (0, torch.finfo(tensor.dtype).max), (-1, -torch.inf))
     elif Trait.TRUSTS_ITS_INPUT not in traits and Trait.TRUSTS_ITS_INDICES not in traits:
         limits = torch.iinfo(tensor.dtype)

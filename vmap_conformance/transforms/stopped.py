@@ -80,6 +80,11 @@ class ConstantHolder(torch.overrides.TorchFunctionMode):
         args, kwargs = tree_map(self.hold, (list(args), kwargs))
         if func is torch.nn.functional.embedding:
             args[1] = self.embedding_table(*args, **kwargs)
+            return func(*args)
+        redispatch = getattr(torch.overrides, "redispatch_function", None)
+        if redispatch and getattr(func, "__module__", "") == "torch.nn.functional":
+            with self:  # one written in Python may detach, as gumbel_softmax does
+                return redispatch(func, types, tuple(args), kwargs)
         if torch.is_grad_enabled():
             return tree_map(self.hold, func(*args, **kwargs))
         tracked = [x for x in tree_leaves((args, kwargs)) if getattr(x, "requires_grad", False)]
@@ -92,8 +97,10 @@ class ConstantHolder(torch.overrides.TorchFunctionMode):
 
     def embedding_table(self, indices: Any, table: Any, **options: Any) -> Any:
         """Its padding row gets no gradient, and `scale_grad_by_freq` gives other rows less."""
-        if options.get("max_norm") is not None:
-            raise RuntimeError("cannot follow the rescaling of rows under max_norm")
+        if options.get("max_norm") is not None:  # it rescales rows unseen by autograd
+            limits = options["max_norm"], options.get("norm_type", 2.0)
+            rescaled = torch.embedding_renorm_(table.detach().clone(), indices, *limits)
+            table = table + self.at_base(rescaled - table)
         share = table.new_ones(len(table), 1)
         if options.get("scale_grad_by_freq"):
             share /= indices.flatten().bincount(minlength=len(table)).clamp(min=1)[:, None]
