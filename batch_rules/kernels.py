@@ -17,11 +17,7 @@ from batch_rules.registry import Kind, Rule
 Stock = Callable[..., Any]  # the kernel that a rule replaces, taking its arguments as a rule does
 
 
-class InvalidCall(RuntimeError):
-    """For a call that torch's rule would accept, and so must not be handed to it."""
-
-
-class Refusal(InvalidCall):
+class Refusal(RuntimeError):
     """For a call that torch would get wrong in silence, and that no rule can get right."""
 
     def __init__(self, what: str) -> None:
@@ -33,7 +29,8 @@ def kernel_for(rule: Rule) -> Callable[..., Any]:
     eager = partial(convention.call, rule.op)
     probe = Probe(eager, rule.written)
     stock_kernel = torch.library.get_kernel(rule.op, rule.key)
-    can_start_over = not rule.written
+    # Where a rule fills a gap, torch's kernel is the slow loop, which is right if it runs at all.
+    can_start_over = not (rule.repairs or rule.written)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         values = convention.flatten(args, kwargs)
@@ -47,9 +44,8 @@ def kernel_for(rule: Rule) -> Callable[..., Any]:
         try:
             return _cast(_run(rule, eager, stock, values), dtypes)
         except (RuntimeError, IndexError) as error:
-            if isinstance(error, InvalidCall) or not can_start_over:
+            if isinstance(error, Refusal) or not can_start_over:
                 raise
-        # Whatever the rule could not do, torch may: if not, the error is then torch's own.
         return stock_kernel.call_boxed(keys, *args, **kwargs)
 
     return kernel

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.slow.clean_process import clean_processes
+from vmap_conformance.judge.excuses import REASONS
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -29,6 +30,11 @@ def test_each_finding_fails_on_its_last_line():
         if (ending["line"] != snippet.splitlines()[-1] and ending["signal"] != signal.SIGSEGV)
         or ending["error"] in ("NameError", "TypeError")
     ] == []
+
+
+def test_every_excuse_is_listed_with_its_reason():
+    page = (DOCS / "judging.md").read_text()
+    assert [code for code, why in REASONS.items() if f"| `{code}` | {why} |" not in page] == []
 
 
 @pytest.mark.parametrize("page", ["own-ops.md", "batch-rules.md"])

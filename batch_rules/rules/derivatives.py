@@ -27,7 +27,7 @@ def _in_forward_mode_at_higher_order(*args: Any) -> bool:
     return _in_forward_mode() and _at_higher_order(*args)
 
 
-def _norm_needs_writing_out(*args: Any) -> bool:
+def _is_beyond_two_backwards(*args: Any) -> bool:
     """One backward pass over another is right already, and so keeps the fused kernels."""
     order = len(internals.derivative_modes()) + internals.is_tracked(*args)
     return order > 2 or _in_forward_mode_at_higher_order(*args)
@@ -44,7 +44,7 @@ def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, shape: list[i
     return y if bias is None else y + bias.reshape(shape)
 
 
-@precedes("aten::layer_norm", when=_norm_needs_writing_out)
+@precedes("aten::layer_norm", when=_is_beyond_two_backwards)
 def layer_norm(
     stock: Stock,
     x: Tensor,
@@ -60,7 +60,7 @@ def layer_norm(
 
 
 def normalised_per_channel(name: str, first_dims: list[int]) -> None:
-    @precedes(name, when=lambda *args: args[5] and _norm_needs_writing_out(*args))
+    @precedes(name, when=lambda *args: args[5] and _is_beyond_two_backwards(*args))
     def rule(stock: Stock, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Tensor:
         *running, _, _, eps, _ = rest
         if any(statistic is not None for statistic in running):
@@ -112,9 +112,15 @@ def solve(stock: Stock, A: Tensor, B: Tensor, left: bool) -> Tensor:
     return X.squeeze(-1) if holds_vectors else X
 
 
+@precedes("aten::linalg_tensorsolve", when=_in_forward_mode_at_higher_order)
+def tensorsolve(stock: Stock, *args: Any) -> Tensor:
+    """Taken apart here, so that its call of `solve` meets the rule above."""
+    return internals.run_composite(aten.linalg_tensorsolve.default, *args)
+
+
 def _is_regular_at_higher_order(A: Tensor) -> bool:
     """The derivatives of a factorisation divide by its pivots."""
-    if not (_in_forward_mode_at_higher_order(A) and A.numel() and not A.is_complex()):
+    if not (_is_beyond_two_backwards(A) and A.numel() and not A.is_complex()):
         return False
     return internals.holds(lambda: torch.linalg.lu_factor_ex(A.detach())[2] == 0)
 
@@ -124,13 +130,19 @@ def _sign_and_pivots(A: Tensor) -> tuple[Tensor, Tensor]:
     return aten._linalg_slogdet(A.detach())[0], pivots.abs()
 
 
-@precedes("aten::linalg_slogdet", when=_is_regular_at_higher_order)
+@precedes("aten::linalg_slogdet", "aten::slogdet", when=_is_regular_at_higher_order)
 def slogdet(stock: Stock, A: Tensor) -> tuple[Tensor, Tensor]:
     sign, pivots = _sign_and_pivots(A)
     return sign, pivots.log().sum(-1)
 
 
-@precedes("aten::linalg_det", when=_is_regular_at_higher_order)
+@precedes("aten::linalg_det", "aten::det", when=_is_regular_at_higher_order)
 def det(stock: Stock, A: Tensor) -> Tensor:
     sign, pivots = _sign_and_pivots(A)
     return sign * pivots.log().sum(-1).exp()
+
+
+@precedes("aten::logdet", when=_is_regular_at_higher_order)
+def logdet(stock: Stock, A: Tensor) -> Tensor:
+    sign, magnitude = slogdet(stock, A)
+    return magnitude.where(sign > 0, torch.nan)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from batch_rules import internals
-from batch_rules.kernels import InvalidCall
 from batch_rules.registry import batches, decomposes, precedes, wraps
 from batch_rules.shapes import as_rows, aten, fold, shifted
 
@@ -90,7 +89,7 @@ def one_hot(stock: Stock, x: Tensor, num_classes: int) -> Tensor:
     """torch's rule gives a class out of range a row of zeros."""
     is_checkable = num_classes > 0 and internals.can_read_values() and not x.is_meta
     if is_checkable and not internals.is_known_within(x, num_classes):
-        raise InvalidCall(f"Class values must be non-negative and smaller than {num_classes}.")
+        raise RuntimeError(f"Class values must be non-negative and smaller than {num_classes}.")
     return stock(x, num_classes)
 
 
@@ -132,7 +131,14 @@ def nonzero_static(x: Tensor, size: int, fill_value: int) -> Tensor:
     return torch.where(places < x.numel(), places // divisors % moduli, fill_value)
 
 
-@decomposes("aten::searchsorted.Scalar", repairs=True)
+def _holds_the_number(sequence: Tensor, number: float, *_: Any) -> bool:
+    dtype = torch.result_type(sequence, number)
+    if dtype is torch.bool or dtype.is_complex:
+        return False
+    return dtype.is_floating_point or torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
+
+
+@decomposes("aten::searchsorted.Scalar", repairs=True, when=_holds_the_number)
 def searchsorted(sequence: Tensor, self: float, *options: Any) -> Tensor:
     """Where torch has a rule, it accepts a 0-d sequence and hands the number on as a tensor."""
     out_int32, right, side, sorter = options

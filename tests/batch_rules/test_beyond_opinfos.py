@@ -55,9 +55,13 @@ CALLS = {
     ),
 }
 NOT_DIFFERENTIABLE = dict.fromkeys(["vmap_grad", "grad_vmap", "jacrev"], "untested")
+# Plain autograd refuses these too.
+NO_FORMULA = {"vmap_grad": "unsupported", "grad_vmap": "untested", "jacrev": "unsupported"}
 SHORTFALLS = {
     "bincount": NOT_DIFFERENTIABLE,
     "matrix_rank with tol": NOT_DIFFERENTIABLE,
+    "weighted bincount": NO_FORMULA,
+    "histogramdd with one count": NO_FORMULA,
 }
 
 

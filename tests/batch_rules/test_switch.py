@@ -2,11 +2,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.func import grad, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import batch_rules
 from batch_rules import internals
 from batch_rules.registry import Kind, Registry
 from batch_rules.rules import RULES
+from vmap_conformance import audit
 from vmap_conformance.internals.fallbacks import watching_fallbacks
 
 X = torch.arange(12.0).reshape(3, 4)
@@ -34,6 +36,43 @@ def test_they_nest_survive_exceptions_and_restore_everything():
     batch_rules.uninstall()  # one too many
     assert not are_on()
     assert dispatcher_state() == before
+
+
+def test_an_excluded_rule_is_off_for_its_block_alone():
+    with batch_rules.enabled():
+        with batch_rules.enabled(exclude=["aten::hist*"]):
+            assert not are_on()
+        assert are_on()
+    with pytest.raises(ValueError, match="no rule for 'histc'"):
+        batch_rules.install(exclude=["histc"])
+    assert not are_on()
+
+
+def test_an_audit_and_the_rules_can_end_in_either_order():
+    def empty_batches_work():
+        return vmap(torch.add)(X[:0, 0], X[:0]).shape == (0, 4)
+
+    batch_rules.install()
+    with audit() as findings:
+        batch_rules.uninstall()
+        vmap(torch.sin)(X)
+        batch_rules.install()
+    try:
+        assert empty_batches_work()
+    finally:
+        batch_rules.uninstall()
+    assert findings.vmap_calls >= 1
+    calls = findings.vmap_calls
+    vmap(torch.sin)(X)
+    assert findings.vmap_calls == calls
+
+
+def test_tracing_still_works_afterwards():
+    scores, labels = torch.rand(2, 3, 4), torch.tensor([[0, 1, 2], [3, 2, 1]])
+    with batch_rules.enabled():
+        pass
+    graph = make_fx(lambda *batch: vmap(F.cross_entropy)(*batch))(scores, labels)
+    torch.testing.assert_close(graph(scores, labels), vmap(F.cross_entropy)(scores, labels))
 
 
 def test_importing_changes_nothing_and_installing_may_come_first(shell):

@@ -37,6 +37,18 @@ FAULTS = [
     ("linalg.det.extended", "jacfwd", "wrong"),
     ("cdist.extended", "vmap", "error"),
     (f"{F}linear_cross_entropy.chunked", "jacfwd_jacfwd", "wrong"),  # plain autograd is wrong too
+    ("index_fill", "vmap_values", "wrong"),  # a negative index
+    (f"{F}one_hot", "vmap_values", "accepts"),
+    ("addmm", "vmap_strides", "error"),
+    ("exp", "vmap_jvp_inplace", "error"),
+    (f"{F}mse_loss", "jvp_grad", "error"),
+    ("logaddexp", "jvp_grad", "wrong"),  # operands far apart
+    (f"{F}layer_norm", "backward_vmap_grad", "wrong"),
+    (f"{F}layer_norm", "grad_grad_grad", "wrong"),
+    ("norm", "grad_jvp_grad", "error"),
+    ("pow", "jacfwd", "wrong"),  # real beside complex
+    ("triangular_solve", "jacfwd", "wrong"),  # the ignored triangle
+    ("lu_unpack", "vmap", "wrong"),  # a flipped option
 ]
 NO_FAULTS = [
     ("empty_like", "vmap"),  # uninitialised
@@ -48,6 +60,8 @@ NO_FAULTS = [
     ("mode", "grad"),  # a jump
     ("linalg.qr", "jacrev"),  # a jump at the identity
     ("__rpow__", "jacrev"),  # NaN outputs
+    ("logsumexp", "hessian"),  # saturated
+    ("quantile", "grad"),  # a tie in a projection
     (f"{F}dropout", "vmap_inplace"),
     ("uniform", "vmap_random"),
 ]

@@ -66,11 +66,23 @@ def test_update_run_and_prune(shell):
 
     fewer = ("--db", "tests.fixtures.small_ops:FEWER", "-n", 0)
     stale = shell.cli("run", *fewer, "--log", "log", "--junitxml", "junit.xml")
-    assert (stale.returncode, "Removed (18)" in stale.stdout) == (1, True)
-    assert ElementTree.parse(shell.folder / "junit.xml").find("testsuite").get("tests") == "36"
-    assert "Would write 18 changes" in shell.cli("update", "log", "--dry-run").stdout
-    assert "Wrote 18 changes" in shell.cli("update", "log").stdout
+    assert (stale.returncode, "Removed (26)" in stale.stdout) == (1, True)
+    assert ElementTree.parse(shell.folder / "junit.xml").find("testsuite").get("tests") == "52"
+    assert "Would write 26 changes" in shell.cli("update", "log", "--dry-run").stdout
+    assert "Wrote 26 changes" in shell.cli("update", "log").stdout
     assert "[histogram]" not in expect_file(shell).read_text()
+
+
+def test_a_file_from_before_a_check_keeps_passing(shell):
+    sine = (*SMALL, "--ops", "sine")
+    assert shell.cli("update", *sine, "--checks", "vmap").returncode == 0
+    later = shell.cli("run", *sine, "--checks", "vmap,vmap_values")
+    assert later.returncode == 0
+    assert (
+        "1 result not yet recorded, of vmap_values. To record: vmap-conformance update"
+        in later.stdout
+    )
+    assert shell.cli("run", *sine, "--checks", "vmap,grad").returncode == 1
 
 
 def test_merged_shards_give_the_bytes_of_one_run(shell):

@@ -59,7 +59,8 @@ def _judge_refusal(trial: Trial, got: Answer, references: References) -> Ruling:
 def _judge_rejection(trial: Trial, got: Answer, wanted: Exception) -> Ruling:
     if got.error:
         return replace(_AGREES, trivial=trial.promise is Promise.MIRRORS)
-    code = "autocast" if trial.case.autocast else trial.case.sample.derivation or "values"
+    case = trial.case
+    code = "autocast" if case.autocast else "values" if case.special else case.sample.derivation
     detail = f"returned where the loop raises {one_line(wanted)}"
     return shortfall(Status.ACCEPTS, code, detail, got=got.value)
 
