@@ -55,7 +55,8 @@ def _with_lane(empty: Tensor, dim: int) -> Tensor:
 
 def _without_lane(output: Any, out_dims: Any) -> Any:
     leaves, structure = internals.tree_flatten(output)
-    dims = internals.broadcast_to_leaves(out_dims, structure) or out_dims  # (0,) suits one tensor
+    dims = internals.broadcast_to_leaves(out_dims, structure)
+    dims = out_dims if dims is None else dims  # (0,) suits one tensor
     emptied = [y if dim is None else y.narrow(dim, 0, 0) for y, dim in zip(leaves, dims)]
     return internals.tree_unflatten(emptied, structure)
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batch_rules import internals
 from batch_rules.registry import batches
 from batch_rules.shapes import aligned, aten
 
@@ -33,7 +34,8 @@ def _pairs(x: Tensor) -> Tensor:
     return rows * count + columns
 
 
-@batches("aten::_pdist_forward")
+# The largest difference passes over a NaN in cdist, but not in pdist.
+@batches("aten::_pdist_forward", when=lambda x, p: p != torch.inf or internals.holds(x.isfinite))
 def pdist(x: Tensor, p: float) -> Tensor:
     square = torch.cdist(x, x, p, compute_mode="donot_use_mm_for_euclid_dist")
     return square.flatten(1).index_select(1, _pairs(x))

@@ -16,7 +16,7 @@ _SUM, _MEAN, _MAX = range(3)
 _KERNELS = ["", "_forward_only", "_backward", "_per_sample_weights_backward"]
 
 
-@wraps("aten::embedding")
+@wraps("aten::embedding", when=lambda weight, *_: internals.is_batched(weight))
 def embedding(
     stock: Callable[..., Tensor], weight: Tensor, indices: Tensor, padding_idx: int, *options: Any
 ) -> Tensor:

@@ -53,7 +53,7 @@ def index_reduce(
     dim = shifted(dim, x)
     if dim != 1:
         operands = x.movedim(dim, 1), 0, index, source.movedim(dim, 1)
-        return index_reduce(*operands, reduce, include_self).movedim(1, dim)
+        return index_reduce(*operands, reduce, include_self).movedim(1, dim).contiguous()
     lanes, size = x.shape[:2]
     index = as_rows(index)
     places = index.add(torch.arange(lanes, device=index.device).unsqueeze(1), alpha=size)
@@ -104,7 +104,7 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     if not source.numel():  # still an error if the mask asks for any
         return torch.where(mask, source.new_zeros(1).gather(0, _ranks_in(mask)).view(x.shape), x)
     values = source.flatten().gather(0, mask.flatten().cumsum(0).sub_(1).clamp_min_(0))
-    return torch.where(mask, values.view(x.shape), x)
+    return torch.where(mask, values.view(x.shape), x).contiguous()
 
 
 @decomposes("aten::masked_scatter_backward")

@@ -64,7 +64,8 @@ def multi_margin_loss(
     reduction: int,
 ) -> Tensor:
     scores, labels = torch.atleast_2d(x), target.reshape(-1, 1)
-    hinges = (scores - scores.gather(1, labels) + margin).relu().scatter(1, labels, 0)
+    gaps = scores - scores.gather(1, labels) + margin
+    hinges = gaps.where(gaps > 0, 0).scatter(1, labels, 0)  # as in the kernel, a NaN counts as 0
     losses = (hinges if p == 1 else hinges.square()).mean(1)
     if weight is not None:
         losses = losses * weight.flatten().gather(0, labels[:, 0])
@@ -121,7 +122,7 @@ def _ctc_arguments(log_probs: Tensor, targets: Tensor, *lengths: Tensor | list[i
             raise RuntimeError("ctc_loss: target_lengths must add up to the length of targets")
     lanes = len(log_probs)
     folded = [each.flatten() if isinstance(each, Tensor) else each * lanes for each in lengths]
-    return [log_probs.movedim(0, 1).flatten(1, 2), fold(targets), *folded]
+    return [log_probs.movedim(0, 1).flatten(1, 2), fold(targets).contiguous(), *folded]
 
 
 @batches("aten::_ctc_loss", "aten::_ctc_loss.Tensor")

@@ -35,8 +35,8 @@ def batch_norm_legit(*args: Any) -> tuple:
 
 @decomposes("aten::_batch_norm_with_update")
 def batch_norm_with_update(x: Tensor, *rest: Any) -> tuple:
-    outputs = aten.native_batch_norm(x, *rest[:4], True, *rest[4:])
-    return *outputs, torch.empty(0, dtype=torch.uint8, device=x.device)
+    y, *statistics = aten.native_batch_norm(x, *rest[:4], True, *rest[4:])
+    return y.contiguous(), *statistics, torch.empty(0, dtype=torch.uint8, device=x.device)
 
 
 @decomposes("aten::batch_norm_backward")

@@ -12,6 +12,8 @@ from vmap_conformance.judge.differences import FiniteDifferences
 from vmap_conformance.judge.dispute import About, Dispute
 from vmap_conformance.judge.ruling import tolerance_of
 
+_FAR_NEARER = 50
+
 
 def is_spread_nan(dispute: Dispute) -> Tensor | bool:
     if not dispute.trial.order:
@@ -111,6 +113,9 @@ def is_autograd_wrong(dispute: Dispute) -> Tensor | bool:
     sides_with_transform = differences.agree_with(dispute.got) & ~differences.agree_with(
         dispute.want
     )
+    # Too rough to convict either side, an estimate may still lie far nearer to one of them.
+    gaps = [(side - differences.values).abs() for side in (dispute.got, dispute.want)]
+    sides_with_transform |= (_FAR_NEARER * gaps[0] < gaps[1]) & gaps[1].isfinite()
     return sides_with_transform | differences.contradict(dispute.want)
 
 
