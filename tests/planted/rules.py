@@ -265,8 +265,9 @@ def threshold(wrong, x, bound, value):
 @planted("a tie goes to the last", "argmin")
 def argmin(wrong, x, dim=None, keepdim=False):
     def first(lane):
-        last = lane.numel() - 1 - lane.flatten().flip(0).argmin()
-        return last if wrong and dim is None and not keepdim else lane.argmin(dim, keepdim)
+        if not wrong or dim is None or not lane.dim():
+            return lane.argmin(dim, keepdim)
+        return lane.shape[dim] - 1 - lane.flip(dim).argmin(dim, keepdim)
 
     empty = x.data.new_ones(x.front.shape[1:]).argmin(dim, keepdim)[None][:0]
     return (torch.stack([*map(first, x.front)]) if x.size else empty), 0

@@ -26,6 +26,9 @@ def cases(pool: Pool) -> Iterator[Case]:
         raise NotApplicable("addresses-storage")
     # Random numbers fill a tensor in the order of its memory.
     calm = [s for s in pool.own if not s.eager.draws and any(t.numel() > 1 for t in s.tensors)]
+    if not any(t.dim() > 1 for s in calm for t in s.tensors if t.numel() > 1):
+        # Vectors, as the samples of many unary ops are, have no strides to change.
+        calm += [s for s in pool.derived if s.derivation == "rank" and not s.eager.draws]
     sized = [s for s in pool.corners if s.derivation in ("size", "options") and not s.eager.draws]
     for index, sample in enumerate(pool.some(calm, 4) + pool.some(sized, 4)):
         everything, *parts = subsets(sample)

@@ -205,7 +205,7 @@ MISSING_ORACLES = {
     "no-output": "The op returns no tensor.",
     "all-nan": "Both sides are NaN in every entry.",
     "differences-off": "The gradient is not meant to be the derivative, so autograd is the truth.",
-    "no-finite-differences": "The op raises beside its input.",
+    "no-finite-differences": "The op raises beside its input, or is another function in float64.",
     "no-graph": "`torch.compile` found nothing to compile.",
     "lost-pin": "This release or dtype lacks a pinned sample.",
 }

@@ -13,6 +13,7 @@ from vmap_conformance.judge.compare import entries
 from vmap_conformance.judge.differences import FiniteDifferences
 from vmap_conformance.judge.nearby import nearby
 from vmap_conformance.ops.quirks import Trait
+from vmap_conformance.ops.seeding import preserved_torch_rng
 from vmap_conformance.ops.tensors import copy_with_storage, in_double, in_precision, largest
 from vmap_conformance.transforms import forms
 from vmap_conformance.transforms.stopped import holding_constants
@@ -137,7 +138,25 @@ class References:
         """None where they have no say, or the op raises beside its input."""
         if not self.wants_differences:
             return None
+        if self.has_narrow_inputs and not self._is_the_same_in_double():
+            return None
         return _if_computable(FiniteDifferences(self._trial))
+
+    def _is_the_same_in_double(self) -> bool:
+        """It is not if it overflows in its own dtype, or draws other numbers in float64."""
+        case, sample = self._trial.case, self._trial.case.sample
+        if sample.has_finite_outputs and not sample.eager.draws:
+            return True
+        with suppress(Exception), preserved_torch_rng():
+            call = forms.seeded(sample.try_eagerly, sample.op.device, sample.op.generators)
+            sides = (call(xs).outputs for xs in (sample.tensors, [*map(in_double, sample.tensors)]))
+            narrow, wide = map(entries, sides)
+            counts = entries(case.focus.outputs).bool() if case.focus else slice(None)
+            if not sample.eager.draws:
+                return torch.equal(narrow[counts].isfinite(), wide[counts].isfinite())
+            slack = torch.finfo(self._trial.precision).eps ** 0.5 * largest(wide)
+            return torch.allclose(narrow, wide, 0, slack, equal_nan=True)
+        return True  # it holds weights in its own dtype, which finite differences will widen
 
     @property
     def may_stop_gradients(self) -> bool:

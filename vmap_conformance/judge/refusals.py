@@ -35,6 +35,7 @@ _REFUSED_WRITES = {
     "shared-running-stats": _RUNNING_STATISTICS,
     "shared-write": r"vmap: .*is not possible because there exists a Tensor",
 }
+_NO_DRAWS = "vmap: called random operation while in randomness error mode"
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|std::bad_alloc|out of memory")
 _MAY_REFUSE = ("torch", "functorch")
 _SIGNED_BY_RULES = "(refused by batch_rules)"
@@ -69,10 +70,10 @@ def _comes_from_torch(error: BaseException) -> bool:
 
 def is_needless_guard(error: Exception, draws: bool, shares_a_written_tensor: bool) -> bool:
     """vmap guarding against a draw or a write that, with these arguments, does not happen."""
+    if str(error).startswith(_NO_DRAWS):  # a rule for a random op says this in torch's place
+        return not draws
     if not _comes_from_torch(error):
         return False
-    if "randomness error mode" in str(error):
-        return not draws
     return bool(re.match(_RUNNING_STATISTICS, str(error))) and not shares_a_written_tensor
 
 

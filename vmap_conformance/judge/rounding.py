@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vmap_conformance.judge.answer import ask_transform
-from vmap_conformance.judge.compare import entries, largest_in_leaf
+from vmap_conformance.judge.compare import entries, is_exact, largest_in_leaf
 from vmap_conformance.judge.dispute import About, Dispute
 from vmap_conformance.ops.tensors import is_inexact, largest
 
@@ -22,6 +22,8 @@ def is_ill_conditioned(dispute: Dispute) -> Tensor | bool:
         return False
     if dispute.sample.derivation == "edges" and not dispute.trial.order:
         return False  # the very question is on which side of its edge a value falls
+    if dispute.sample.derivation == "ties" and not dispute.trial.order:
+        return _is_within_scatter(dispute) & ~is_exact(dispute.wanted)  # or which index wins
     if dispute.about is About.REFERENCE:
         return _is_within_scatter(dispute)
     # Nudges would also excuse a formula that is wrong only at an exact zero. Finite differences

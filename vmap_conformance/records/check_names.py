@@ -64,7 +64,7 @@ def steps_of(name: str) -> tuple[str, ...]:
     """The steps of a stack such as `grad_vmap_hessian`, outermost first."""
     steps = tuple(name.split("_"))
     if strange := [step for step in steps if step not in STEPS]:
-        error = unknown("check", name[:60], {*DEFAULT_CHECKS, *STEPS})
+        error = unknown("check", name[:60], DEFAULT_CHECKS)
         stack = f"{strange[0][:60]!r} is no step of a stack; those are {', '.join(STEPS)}"
         raise UsageError(f"{error} ({stack})")
     if cause := _why_impossible(steps):
