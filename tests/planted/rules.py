@@ -262,12 +262,6 @@ def threshold(wrong, x, bound, value):
     return (x.data.where(x.data == bound, y) if wrong else y), x.dim
 
 
-@planted("a tie goes to the last", "argmin")
-def argmin(wrong, x, dim=None, keepdim=False):
-    def first(lane):
-        if not wrong or dim is None or not lane.dim():
-            return lane.argmin(dim, keepdim)
-        return lane.shape[dim] - 1 - lane.flip(dim).argmin(dim, keepdim)
-
-    empty = x.data.new_ones(x.front.shape[1:]).argmin(dim, keepdim)[None][:0]
-    return (torch.stack([*map(first, x.front)]) if x.size else empty), 0
+@planted("operands that coincide count as different", "ge", overload="ge.Tensor")
+def ge(wrong, x, y):
+    return (torch.gt if wrong else torch.ge)(*aligned(x, y)), 0
