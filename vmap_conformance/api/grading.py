@@ -1,6 +1,6 @@
 """Decides whether one result makes a user's report fail."""
 
-from vmap_conformance.api.report import ReportEntry
+from vmap_conformance.api.report import BEYOND_THE_EXAMPLE, ReportEntry
 from vmap_conformance.evaluation.evaluator import Evaluator
 from vmap_conformance.evaluation.tally import Tally
 from vmap_conformance.explain.explanation import explain_examined, rules_of
@@ -9,9 +9,6 @@ from vmap_conformance.records.check_names import LATER_CHECKS
 from vmap_conformance.records.result import Result, Status
 from vmap_conformance.text import printable
 
-# These make up inputs unlike the example: no lanes, invalid shapes, other dtypes. Many of torch's
-# own rules fail on them, which a function that has no rule of its own cannot help.
-_BEYOND_THE_EXAMPLE = ("vmap_empty", "vmap_errors", "vmap_dtypes")
 _WORKS = (Status.PASS, Status.FALLBACK)
 
 
@@ -21,7 +18,8 @@ def grade(
     result, tally = evaluator.examine(name)
     explanation = explain_examined(evaluator, result, tally)
     is_limitation = not limitations.CODES.isdisjoint(result.reason.split())
-    if result.status.is_fault and name in _BEYOND_THE_EXAMPLE and not was_named:
+    if result.status.is_fault and name in BEYOND_THE_EXAMPLE and not was_named:
+        # Many of torch's own rules fail there, which a function without a rule cannot help.
         is_limitation = "vmap" not in rules_of(evaluator.pools[0].own[0])
     elif result.status.is_fault and name in LATER_CHECKS and not was_named:
         # A glob that was written before these checks existed must not start to fail for torch.

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from vmap_conformance.records.result import Status
 from vmap_conformance.text import excused_text, printable
 
-# That both sides reject a made-up call, or agree on no lanes, says nothing of the example.
-_MADE_UP_CALLS = ("vmap_empty", "vmap_errors", "vmap_dtypes")
+# These make up calls that say nothing of the example: no lanes, invalid shapes, other dtypes.
+BEYOND_THE_EXAMPLE = ("vmap_empty", "vmap_errors", "vmap_dtypes")
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Report(Mapping[str, ReportEntry]):
     @property
     def ok(self) -> bool:
         """Nothing failed, and something was really compared."""
-        telling = [entry for entry in self.values() if entry.check not in _MADE_UP_CALLS]
+        telling = [entry for entry in self.values() if entry.check not in BEYOND_THE_EXAMPLE]
         return not self.failures and any(entry.is_conclusive for entry in telling or self.values())
 
     def _rows(self) -> list[tuple[str, ...]]:
