@@ -79,7 +79,7 @@ normalised_per_channel("aten::instance_norm", [])
 def weight_norm(stock: Stock, v: Tensor, g: Tensor, dim: int) -> Tensor:
     """The fused kernel has no batching rule, and its second derivative is wrong."""
     is_needed = internals.is_under_vmap() or is_beyond_one_backward() or _at_higher_order(v, g)
-    if not is_needed or v.is_complex():
+    if not is_needed or v.is_complex() or v.itemsize < 4:  # squares overflow half precision
         return stock(v, g, dim)
     others = [d for d in range(v.dim()) if dim == -1 or d != dim % v.dim()]
     lengths = v.square().sum(others, keepdim=dim != -1).sqrt() if others else v.abs()

@@ -61,6 +61,11 @@ RIGHT = {
         tensor([[0.3], [0.4]]),
         tensor([0.3, 0.1]).double(),
     ),
+    "weight norm in half precision": (
+        torch._weight_norm,
+        300 * rand(2, 3, 4).half(),
+        rand(2, 3, 1).half(),
+    ),
     "a view of renorm": (lambda x: x.renorm(1, 2, 0.1).view(-1), rand(2, 3, 2, 4)),
     "a view of masked_fill": (
         lambda x, v: x.T.masked_fill(x.T > 1, v).view(-1),
