@@ -1,24 +1,11 @@
 """One module per family of operators. Importing one declares its rules."""
 
+import importlib
+import pkgutil
+
 from batch_rules.registry import RULES
-from batch_rules.rules import (  # noqa: F401
-    attention,
-    checked,
-    composite,
-    derivatives,
-    distances,
-    embedding,
-    histograms,
-    indexing,
-    linalg,
-    losses,
-    normalization,
-    pointwise,
-    pooling,
-    recurrent,
-    reductions,
-    sampling,
-    views,
-)
+
+for _family in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_family.name)
 
 __all__ = ["RULES"]
