@@ -1,0 +1,71 @@
+"""The public function."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from batch_rules.control_flow import internals, kernels, schedule
+from batch_rules.control_flow.batch import Batch
+from batch_rules.control_flow.stops import Refused
+
+# The lines that the outermost call has warned of. An inner call may be repeated for every lane.
+_warned_of: ContextVar[set[tuple[str, int]]] = ContextVar("warned_of")
+
+
+def vmap(
+    fn: Callable[..., Any],
+    in_dims: int | tuple[Any, ...] = 0,
+    out_dims: Any = 0,
+    randomness: str = "error",
+    *,
+    chunk_size: int | None = None,
+) -> Callable[..., Any]:
+    """`torch.vmap` with the rules on, which also follows Python control flow.
+
+    Where the lanes disagree on a value that Python needs, as in an `if` or `.item()`, the batch is
+    split by that value and each group is run vectorised. Where torch cannot batch a call, as when a
+    shape depends on the data, the lanes are run one by one, with a warning.
+
+    So `fn` may run more than once. An abandoned run leaves no write in a tensor argument and does
+    not advance torch's generators, but any other side effect is repeated.
+
+    >>> vmap(lambda x: x.sqrt() if x > 0 else -x)(torch.tensor([4.0, -3.0]))
+    tensor([2., 3.])
+    """
+    torch.vmap(fn, in_dims, out_dims, randomness, chunk_size=chunk_size)  # checks the options
+    task = schedule.Task(fn, out_dims, randomness, _warn_once)
+    warned_of: set[tuple[str, int]] = set()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        internals.check_out_dims(out_dims, fn)
+        size, dims, leaves, structure = internals.process_inputs(in_dims, args, fn)
+        token = _warned_of.set(_warned_of.get(warned_of))
+        try:
+            with kernels.installed():
+                batch = Batch(size, dims, leaves, structure, kwargs)
+                return schedule.evaluate(task, batch, chunk_size)
+        finally:
+            _warned_of.reset(token)
+
+    @functools.wraps(fn, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # a graph cannot switch kernels, or run again
+            return torch.compiler.disable(call)(*args, **kwargs)
+        return call(*args, **kwargs)
+
+    return mapped
+
+
+def _warn_once(refusal: Refused) -> None:
+    place = refusal.filename, refusal.line
+    if place not in _warned_of.get():
+        _warned_of.get().add(place)
+        message = (
+            f"batch_rules.vmap ran lanes one by one, which is slow, because torch cannot batch "
+            f"{refusal.filename}:{refusal.line}: {refusal.reason}"
+        )
+        warnings.warn_explicit(message, UserWarning, *place)

@@ -1,0 +1,57 @@
+"""The arguments of one call, and the ways to take some of their lanes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batch_rules.internals import tree_flatten, tree_unflatten
+
+
+@dataclass(frozen=True)
+class Batch:
+    size: int
+    dims: list[int | None]
+    leaves: list[Any]
+    structure: Any
+    kwargs: dict[str, Any]
+
+    def call(self, func: Callable[..., Any], leaves: Sequence[Any]) -> Any:
+        return func(*tree_unflatten(leaves, self.structure), **self.kwargs)
+
+    def batched(self) -> list[tuple[Tensor, int]]:
+        return [(x, dim) for x, dim in zip(self.leaves, self.dims) if dim is not None]
+
+    def shared(self, func: Callable[..., Any]) -> Iterator[Tensor]:
+        """The tensors that all lanes are given, with the state of any module among them."""
+        unbatched = [x for x, dim in zip(self.leaves, self.dims) if dim is None]
+        for x in [getattr(func, "__self__", func), *unbatched, *tree_flatten(self.kwargs)[0]]:
+            if isinstance(x, Tensor):
+                yield x
+            elif isinstance(x, torch.nn.Module):
+                state = [*x.parameters(), *x.buffers()]
+                yield from (y for y in state if not torch.nn.parameter.is_lazy(y))
+
+    def lane(self, lane: int) -> list[Any]:
+        return self._map(lambda x, dim: x.select(dim, lane))
+
+    def view_of(self, start: int, size: int) -> "Batch":
+        return replace(self, size=size, leaves=self._map(lambda x, dim: x.narrow(dim, start, size)))
+
+    def copy_of(self, lanes: Sequence[int]) -> "Batch":
+        index = torch.tensor(lanes, device="cpu")
+        leaves = self._map(lambda x, dim: x.index_select(dim, index.to(x.device)))
+        return replace(self, size=len(lanes), leaves=leaves)
+
+    def write_back(self, position: int, lanes: Sequence[int], copy: Tensor) -> None:
+        """Gives the batched tensor at this position what was written to a copy of its lanes."""
+        original, dim = self.batched()[position]
+        # A leaf that requires grad can only have been written to with autograd off.
+        is_leaf = original.is_leaf and original.requires_grad
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_leaf):
+            original[(slice(None),) * dim + (list(lanes),)] = copy
+
+    def _map(self, take: Callable[[Tensor, int], Tensor]) -> list[Any]:
+        return [x if dim is None else take(x, dim) for x, dim in zip(self.leaves, self.dims)]

@@ -1,0 +1,70 @@
+"""What a call of a torch function is given, and which of that it writes to."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from torch import Tensor
+
+from batch_rules.control_flow import internals
+
+Kwargs = dict[str, Any]
+Targets = Callable[[Sequence[Any], Kwargs], list[Any]]
+
+_AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())}
+_NORMS = {"batch_norm", "native_batch_norm", "instance_norm", "batch_norm_update_stats"}
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Much faster than flattening a pytree, and torch's functions take no other containers."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value)
+    return found
+
+
+def operands(args: Sequence[Any], kwargs: Kwargs) -> list[Tensor]:
+    return tensors_in([*args, *kwargs.values()])
+
+
+def written_by(func: Callable[..., Any], args: Sequence[Any], kwargs: Kwargs) -> list[Tensor]:
+    if kwargs:
+        if kwargs.get("out") is not None:
+            return tensors_in([kwargs["out"]])
+        if kwargs.get("inplace"):
+            return tensors_in(_first(args, kwargs))
+    targets = _targets_of(func)
+    return tensors_in(targets(args, kwargs)) if targets else []
+
+
+@lru_cache(maxsize=4096)
+def _targets_of(func: Callable[..., Any]) -> Targets | None:
+    name = getattr(func, "__name__", "")
+    if name.partition(".")[0] in _NORMS:
+        return _running_statistics
+    if (declared := internals.declared_writes(func)) is not None:
+        return lambda args, kwargs: [
+            args[position] if 0 <= position < len(args) else kwargs.get(keyword)
+            for position, keyword in declared
+        ]
+    if name in ("embedding", "embedding_bag"):
+        return lambda args, kwargs: [] if kwargs.get("max_norm") is None else [args[1]]
+    is_in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+    return _first if is_in_place or name in _WRITING_OPERATORS else None
+
+
+def _first(args: Sequence[Any], kwargs: Kwargs) -> list[Any]:
+    return list(args[:1] or kwargs.values())[:1]
+
+
+def _running_statistics(args: Sequence[Any], kwargs: Kwargs) -> list[Any]:
+    """No schema declares these. `torch.nn.functional` names its flag, and the operators do not."""
+    if len(args) > 5:
+        return list(args[3:5]) if args[5] else []
+    if not kwargs.get("training", kwargs.get("use_input_stats", True)):
+        return []
+    return [*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]

@@ -1,0 +1,94 @@
+"""Answers the ops that turn a batched tensor into a Python value.
+
+They are taken over in the dispatcher, because torch also calls them from C++: for a slice's bound,
+a size, or a scalar argument that was given as a tensor.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batch_rules import internals, switch
+from batch_rules.control_flow.run import agreed_value, is_following
+from batch_rules.registry import overload
+
+
+def _item(x: Tensor) -> Any:
+    if x.numel() != 1:
+        raise RuntimeError(f"only a tensor of one element has a value, and this has {x.numel()}")
+    return agreed_value(x.reshape(()))
+
+
+def _is_nonzero(x: Tensor) -> bool:
+    return _item(x != 0)
+
+
+def _equal(x: Tensor, y: Tensor) -> bool:
+    return x.shape == y.shape and agreed_value((x == y).all())
+
+
+def _allclose(*args: Any, **kwargs: Any) -> bool:
+    return agreed_value(torch.isclose(*args, **kwargs).all())
+
+
+def _narrow(x: Tensor, dim: int, start: Tensor, length: int) -> Tensor:
+    if start.dim() or start.is_floating_point() or start.dtype is torch.bool:
+        raise RuntimeError("narrow needs an integer of no dimensions as its start")
+    return x.narrow(dim, _item(start), length)
+
+
+_READERS: dict[str, Callable[..., Any]] = {
+    "aten::item": _item,
+    "aten::_local_scalar_dense": _item,
+    "aten::is_nonzero": _is_nonzero,
+    "aten::equal": _equal,
+    "aten::allclose": _allclose,
+    "aten::narrow.Tensor": _narrow,
+}
+
+_lock = threading.Lock()
+_calls_in_progress = 0
+_undo = ExitStack()
+
+
+@contextmanager
+def installed() -> Iterator[None]:
+    """The rules and these kernels are on until the last call, in any thread, has returned."""
+    global _calls_in_progress, _undo
+    with _lock:
+        if not _calls_in_progress:
+            _undo = _register()
+        _calls_in_progress += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _calls_in_progress -= 1
+            if not _calls_in_progress:
+                _undo.close()
+
+
+def _register() -> ExitStack:
+    with ExitStack() as undo, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        undo.enter_context(switch.enabled())
+        library = torch.library.Library("aten", "IMPL")
+        undo.callback(internals.destroy, library)
+        for name, reader in _READERS.items():
+            kernel = _kernel(reader, torch.library.get_kernel(overload(name), internals.BATCHED))
+            library.impl(name, kernel, internals.BATCHED, with_keyset=True, allow_override=True)
+        return undo.pop_all()
+
+
+def _kernel(reader: Callable[..., Any], stock: Any) -> Callable[..., Any]:
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_following():
+            return reader(*args, **kwargs)
+        return stock.call_boxed(keys, *args, **kwargs)
+
+    return kernel

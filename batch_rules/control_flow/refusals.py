@@ -1,0 +1,38 @@
+"""Tells an error that batching may have caused from one that is the user's, and finds its line."""
+
+import os
+import re
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from batch_rules.control_flow.stops import Refused
+
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
+_ABOUT_BATCHING = re.compile(r"^vmap\b|[Bb]atching rule|under vmap|that doesn't have storage")
+# A loop would get past these, but only by doing what the user did not ask for.
+_DELIBERATE = re.compile(r"randomness|Batch norm got a batched tensor|out of memory|can't allocate")
+
+
+def refusal_behind(error: Exception) -> Refused | None:
+    """None if running the lanes apart is no answer to this error from a torch function."""
+    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+    message = str(error)
+    is_from_torch = _is_library(frames[0][0]) or _ABOUT_BATCHING.search(message)
+    if not is_from_torch or _DELIBERATE.search(message) or isinstance(error, Warning):
+        return None
+    filename, line = _users_line([*frames, *traceback.walk_stack(frames[-1][0])])
+    reason = re.split(r"\n|\.? Please |\. We ", message)[0].removeprefix("vmap: ")
+    return Refused(reason, filename, line)
+
+
+def _is_library(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
+def _users_line(innermost_first: Iterable[tuple[FrameType, int]]) -> tuple[str, int]:
+    places = ((f.f_code.co_filename, line) for f, line in innermost_first if not _is_library(f))
+    return next(places, ("<unknown>", 0))

@@ -1,0 +1,174 @@
+"""One attempt to run the function, vectorised, on a group of lanes."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from batch_rules.control_flow import calls, internals
+from batch_rules.control_flow.budget import Work
+from batch_rules.control_flow.calls import Kwargs
+from batch_rules.control_flow.draws import Chance, Checkpoint
+from batch_rules.control_flow.refusals import refusal_behind
+from batch_rules.control_flow.stops import Apart, Split, Stop
+from batch_rules.control_flow.values import Lanes
+from batch_rules.control_flow.writes import Copies, Originals
+from batch_rules.internals import current_level
+
+# An empty batch is run as one lane of zeros, on which a `while` may never end.
+_MAX_READS_WITHOUT_LANES = 1000
+_CONVERSIONS = frozenset([Tensor.__bool__, Tensor.__int__, Tensor.tolist])
+
+
+class _Active(threading.local):
+    def __init__(self) -> None:
+        self.runs: dict[int, Run] = {}  # by the level of their vmap
+
+
+_active = _Active()
+
+
+class Run(TorchFunctionMode):
+    """Watches the function's calls to torch, and stops it where its lanes must part."""
+
+    def __init__(self, writes: Originals | Copies, randomness: str) -> None:
+        super().__init__()
+        self.batch, self.writes, self._randomness = writes.batch, writes, randomness
+        self.work = Work()
+        self.reads = 0
+        self.stop: Stop | None = None
+        self.checkpoint = None if randomness == "error" else Checkpoint()
+        self._chance = Chance() if randomness == "different" else None
+        self._level = 0
+
+    def attempt(self, func: Callable[..., Any], out_dims: Any) -> Any:
+        """The result of `torch.vmap`, which means nothing if `stop` has been set."""
+
+        def watched(*leaves: Any) -> Any:
+            self._level = current_level()
+            _active.runs[self._level] = self
+            try:
+                with self:
+                    return self.batch.call(func, leaves)
+            finally:
+                del _active.runs[self._level]
+
+        watched.__name__ = internals.name_of(func)  # for torch's error messages
+        mapped = torch.vmap(watched, tuple(self.batch.dims), out_dims, self._randomness)
+        try:
+            return mapped(*self.batch.leaves)
+        except Stop:
+            if self.stop is None:  # it is meant for an outer run
+                self.undo()
+                raise
+        except Exception:
+            if self.stop is None:  # or else torch or the function has made an error of the stop
+                raise
+        return None
+
+    def undo(self) -> None:
+        self.writes.undo()
+        if self.checkpoint:
+            self.checkpoint.restore()
+
+    def abandon(self, stop: Stop) -> NoReturn:
+        """The first reason stands, even if a bare `except` carries on after it."""
+        self.stop = self.stop or stop
+        raise stop
+
+    def before_read(self) -> None:
+        if self.stop:
+            raise self.stop
+        self.reads += 1
+        if not self.batch.size:
+            if self.reads > _MAX_READS_WITHOUT_LANES:
+                raise RuntimeError("batch_rules.vmap cannot follow this loop in an empty batch")
+        elif self._chance and self._chance.affects_this_call():
+            self.abandon(Apart())
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        written = calls.written_by(func, args, kwargs)
+        if written or internals.is_opaque(func):
+            self._before_write(written, calls.operands(args, kwargs))
+        if kwargs and self.checkpoint:
+            self.checkpoint.note(kwargs.get("generator"))
+        if self._chance:
+            with internals.unobserved():
+                self._chance.before_call(calls.operands(args, kwargs), kwargs)
+        try:
+            result = _convert(func, *args) if func in _CONVERSIONS else func(*args, **kwargs)
+        except Exception as error:
+            self._after_error(error, written, args, kwargs)
+            raise
+        if self._chance:
+            with internals.unobserved():
+                self._chance.after_call([result, written])
+        if type(result) is Tensor:
+            self.work.calls += 1
+            self.work.entries += result.numel()
+        return result
+
+    def _before_write(self, written: Sequence[Tensor], operands: Sequence[Tensor]) -> None:
+        try:
+            with internals.unobserved():
+                if not written:
+                    self.writes.before_opaque_call(operands)
+                for target in written:
+                    self.writes.before_write(target, operands)
+        except Stop as stop:
+            self.abandon(stop)
+
+    def _after_error(
+        self, error: Exception, written: Sequence[Tensor], args: Sequence[Any], kwargs: Kwargs
+    ) -> None:
+        """Only the loop can tell whether the error is due to batching, or to which lanes."""
+        if self.stop:
+            raise self.stop
+        with internals.unobserved():
+            levels = [internals.batch_levels(x) for x in calls.operands(args, kwargs)]
+            shared = self.writes.arguments.shared
+            writes_to_shared = any(internals.memory_of(x) in shared for x in written)
+        is_batched = any(self._level in each for each in levels)
+        can_run_apart = is_batched and self.batch.size and not writes_to_shared
+        if can_run_apart and (refusal := refusal_behind(error)):
+            self.abandon(refusal)
+
+
+def is_following() -> bool:
+    return bool(_active.runs) and not internals.is_tracing()
+
+
+def agreed_value(tensor: Tensor) -> Any:
+    """What every lane holds, as Python values. If they disagree, their run is abandoned."""
+    lanes = Lanes(tensor)
+    if lanes.is_empty:
+        raise RuntimeError("batch_rules.vmap cannot read a value from an empty batch")
+    for level in lanes.levels:
+        if level in _active.runs:
+            _active.runs[level].before_read()
+    if disagreement := lanes.first_disagreement():
+        level, keys = disagreement
+        if level not in _active.runs:
+            raise RuntimeError(
+                "vmap: the lanes of a torch.vmap disagree on a value that Python code needs, and "
+                "only batch_rules.vmap can split its lanes. Use it for that vmap too."
+            )
+        _active.runs[level].abandon(Split(keys))
+    return lanes.first()
+
+
+def _convert(conversion: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    """Reads no more of a value than the conversion keeps, so that more lanes agree."""
+    if not internals.batch_levels(tensor) or not is_following():
+        return conversion(tensor)
+    if conversion is Tensor.tolist:
+        return agreed_value(tensor)
+    if conversion is Tensor.__bool__:
+        return conversion(tensor != 0)
+    return conversion(tensor.detach().trunc() + 0 if tensor.is_floating_point() else tensor)

@@ -1,0 +1,41 @@
+"""The reasons to abandon a run."""
+
+from collections.abc import Hashable, Sequence
+
+
+class Stop(BaseException):
+    """Not an Exception, so that the function cannot take it for an error of its own."""
+
+
+class Split(Stop):
+    """The lanes disagree on a value. Those with equal keys can run together."""
+
+    def __init__(self, keys: Sequence[Hashable]) -> None:
+        super().__init__()
+        self._keys = keys
+
+    def groups(self, lanes: Sequence[int]) -> list[list[int]]:
+        by_key: dict[Hashable, list[int]] = {}
+        for lane, key in zip(lanes, self._keys):
+            by_key.setdefault(key, []).append(lane)
+        return list(by_key.values())
+
+
+class Apart(Stop):
+    """The lanes of this group must run one by one."""
+
+
+class Refused(Apart):
+    """The same, because torch could not batch a call, which the user should hear of."""
+
+    def __init__(self, reason: str, filename: str, line: int) -> None:
+        super().__init__()
+        self.reason, self.filename, self.line = reason, filename, line
+
+
+class InOrder(Stop):
+    """One lane may see what another writes, so the whole batch must run as the loop does."""
+
+
+class NeedsCopies(Stop):
+    """The next write to an argument could not be undone."""

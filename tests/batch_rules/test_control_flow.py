@@ -1,0 +1,332 @@
+"""batch_rules.vmap equals the loop on functions that torch.vmap refuses."""
+
+import inspect
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp
+from torch.testing import assert_close
+
+import batch_rules
+from batch_rules import vmap
+
+X = torch.randn(6, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+N = torch.tensor([1, 2, 2, 1, 2, 1])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def rules_stay_on():
+    """Only for speed: a call need not switch them on."""
+    with batch_rules.enabled():
+        yield
+
+
+def loop(fn):
+    return lambda *args: torch.stack([fn(*lane) for lane in zip(*args)])
+
+
+def counted(fn):
+    def wrapper(*args, **kwargs):
+        wrapper.runs += 1
+        return fn(*args, **kwargs)
+
+    wrapper.runs = 0
+    return wrapper
+
+
+def branching(x):
+    return x.sin() * x if x.sum() > 0 else x.exp()
+
+
+READS = {
+    "bool": lambda x, n: x + 1 if n > 1 else x,
+    "truth of a float": lambda x, n: x + 1 if x[0] * (n - 1) else x,
+    "int": lambda x, n: x * int(n + x[0].abs() / 10),
+    "float": lambda x, n: x * float(n / 3),
+    "complex": lambda x, n: x * complex(n * 1j).imag,
+    "item": lambda x, n: x * n[None].item(),
+    "tolist": lambda x, n: x * sum(torch.stack([n, 2 * n]).tolist()),
+    "index": lambda x, n: [x, -x, 2 * x][n],
+    "range": lambda x, n: sum(x**i for i in range(n)),
+    "format": lambda x, n: x * len(f"{n * 9:d}"),
+    "equal": lambda x, n: x * torch.equal(n, torch.tensor(2)),
+    "allclose": lambda x, n: x * torch.allclose(x, x * n),
+    "in": lambda x, n: x * (2 in n[None]),
+    "max": lambda x, n: x * max(n, 1.5),
+    "slice": lambda x, n: x[:n].sum(),
+    "narrow": lambda x, n: x.narrow(0, n, 2),
+    "arange": lambda x, n: x * torch.arange(n).sum(),
+    "size": lambda x, n: x.view(n, -1)[0, :2],
+    "scalar argument": lambda x, n: x.add(x, alpha=n),
+    "within torch.nn.functional": lambda x, n: F.pad(x, (n, 0))[:4],
+}
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, lambda f: grad(lambda *a: f(*a).sin().sum())])
+@pytest.mark.parametrize("name", READS)
+def test_each_way_to_read_a_value_splits_once(name, transform):
+    fn = transform(READS[name])
+    want, fn = loop(fn)(X, N), counted(fn)
+    assert_close(vmap(fn)(X, N), want)
+    assert fn.runs <= 3
+
+
+def test_lanes_that_agree_run_once():
+    fn = counted(branching)
+    assert_close(vmap(fn)(X.abs()), loop(branching)(X.abs()))
+    assert fn.runs == 1
+
+
+def test_nan_agrees_with_itself_and_zeros_differ_by_sign():
+    x = torch.tensor([torch.nan, 0.0, -0.0] * 2)
+    fn = counted(lambda x: 1 / torch.tensor(x.item()))
+    assert_close(vmap(fn)(x), 1 / x, equal_nan=True)
+    assert fn.runs == 4
+
+
+def halving(x):
+    while x.abs().max() > 0.1:
+        x = x / 2
+    return x
+
+
+def test_a_while_loop_stays_vectorised():
+    x, fn = X.repeat(200, 1) * 8, counted(halving)
+    assert_close(vmap(fn)(x), loop(halving)(x))
+    assert fn.runs < 12
+
+
+@pytest.mark.parametrize("repeats", [1, 2])
+def test_splitting_stops_when_it_does_not_pay(repeats):
+    x = torch.arange(300.0).repeat(repeats)
+    vectorised = []
+
+    def fn(x):
+        vectorised.append(torch._C._functorch.is_batchedtensor(x))
+        return x * x.item()
+
+    assert_close(vmap(fn)(x), x * x)
+    assert sum(vectorised) < 20
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1, 4])
+def test_pytrees_keywords_and_dims(chunk_size):
+    def fn(pair, *, scale):
+        y = branching(pair["x"]) * pair["w"][0] * scale
+        return {"y": y, "rest": (y.outer(y)[:2], pair["w"][0], "text")}
+
+    w = torch.tensor(2.0)
+    out_dims = {"y": -1, "rest": (1, None, None)}
+    mapped = vmap(fn, ({"x": -1, "w": None},), out_dims, chunk_size=chunk_size)
+    got = mapped({"x": X.T, "w": [w]}, scale=3)
+    y = loop(branching)(X) * 6
+    assert_close(got["y"], y.T)
+    assert_close(got["rest"][:2], (torch.einsum("bi,bj->ibj", y[:, :2], y), w))
+    assert got["rest"][2] == "text"
+
+
+def with_tangent(fn):
+    return lambda x: jvp(fn, (x,), (x.cos(),))[1]
+
+
+def summed(transform):
+    return lambda fn: transform(lambda x: fn(x).sin().sum())
+
+
+TRANSFORMS = [summed(grad), with_tangent, jacrev, jacfwd, summed(hessian), functionalize]
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.filterwarnings("ignore:batch_rules.vmap")
+@pytest.mark.parametrize("fn", [branching, halving, lambda x: x * x[x > 0].sum()])
+def test_over_and_under_transforms(fn, transform):
+    assert_close(vmap(transform(fn))(X), loop(transform(fn))(X))
+    assert_close(transform(vmap(fn))(X), transform(loop(fn))(X))
+
+
+def test_plain_backward():
+    x, w = X.clone().requires_grad_(), X[0].clone().requires_grad_()
+    got, want = (
+        torch.autograd.grad(mapping(lambda x: branching(x * w))(x).sum(), (x, w))
+        for mapping in (vmap, loop)
+    )
+    assert_close(got, want)
+
+
+def test_a_branch_in_a_backward_pass():
+    class Clipped(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: x.clone())
+        setup_context = staticmethod(lambda *_: None)
+        backward = staticmethod(lambda _, g: g / g.norm() if g.norm() > 4 else g)
+
+    fn = grad(lambda x: Clipped.apply(x).square().sum())
+    assert_close(vmap(fn)(X), loop(fn)(X))
+
+
+def test_nested_in_itself():
+    def outer(mapping):
+        return mapping(lambda x: mapping(lambda y: branching(x[0] * y))(X) if x[1] > 0 else X * x)
+
+    assert_close(outer(vmap)(X), outer(loop)(X))
+    assert_close(vmap(vmap(branching))(X), loop(loop(branching))(X))
+
+
+def test_nested_with_torch_vmap():
+    scales = torch.tensor([1.0, 2.0])
+    want = loop(lambda s: loop(branching)(X * s))(scales)
+    assert_close(torch.vmap(lambda s: vmap(branching)(X * s))(scales), want)
+    got = vmap(lambda x: torch.vmap(lambda s: branching(x * s))(scales), out_dims=1)(X)
+    assert_close(got, want)
+
+
+def test_the_lanes_of_an_inner_torch_vmap_cannot_be_split():
+    with pytest.raises(RuntimeError, match=r"lanes of a torch\.vmap disagree"):
+        vmap(lambda s: torch.vmap(branching)(X) * s)(N)
+
+
+def fills_a_new_tensor(x):
+    y = torch.zeros(4, dtype=x.dtype)
+    y[:2] = x[:2]
+    return y
+
+
+UNBATCHABLE = [
+    lambda x: x[x > 0].sum(),
+    lambda x: (x > 0).nonzero().sum(),
+    lambda x: x.round().unique().mean(),
+    lambda x: x.masked_select(x > 0).sum(),
+    lambda x: torch.as_tensor(x.numpy().sum()),
+    fills_a_new_tensor,
+]
+
+
+@pytest.mark.parametrize("fn", UNBATCHABLE)
+@pytest.mark.parametrize("nest", [lambda f: vmap(f, chunk_size=2), lambda f: vmap(vmap(f))])
+def test_what_torch_cannot_batch_runs_apart_with_one_warning(fn, nest):
+    x = X.view(3, 2, 4)
+    mapped = nest(fn)
+    is_nested = mapped.__wrapped__ is not fn
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            got = mapped(x if is_nested else X)
+    assert_close(got, loop(loop(fn))(x) if is_nested else loop(fn)(X))
+    (warning,) = caught
+    lines, first = inspect.getsourcelines(fn)
+    assert warning.filename == __file__
+    assert first <= warning.lineno < first + len(lines)
+    assert f"test_control_flow.py:{warning.lineno}" in str(warning.message)
+
+
+@pytest.mark.filterwarnings("ignore:batch_rules.vmap")
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x, n: x[x > 0], lambda x, n: x[:n], lambda x, n: (x, x) if n > 1 else x],
+)
+def test_results_that_cannot_be_stacked(fn):
+    with pytest.raises(RuntimeError, match=r"cannot stack the results: lane \d returned"):
+        vmap(fn)(X, N)
+
+
+def test_an_output_without_a_dim_must_be_common_to_all_lanes():
+    with pytest.raises(ValueError, match="out_dims is None for an output that differs"):
+        vmap(lambda n: n.item(), out_dims=None)(N)
+
+
+@pytest.mark.parametrize("catch", [Exception, BaseException])
+@pytest.mark.filterwarnings("ignore:batch_rules.vmap")
+@pytest.mark.parametrize(
+    "risky",
+    [branching, lambda x: x * x[x > 0].sum(), lambda x: torch.linalg.cholesky(x[:1, None])[0] * x],
+)
+def test_a_users_except_sees_what_it_would_in_the_loop(risky, catch):
+    def fn(x):
+        try:
+            return risky(x)
+        except catch:
+            return torch.zeros_like(x)
+
+    assert_close(vmap(fn)(X), loop(fn)(X))
+
+
+@pytest.mark.parametrize("kind", [ValueError, RuntimeError, KeyboardInterrupt])
+@pytest.mark.parametrize("run", [1, 2, 3])
+def test_a_users_exception_is_never_swallowed(kind, run):
+    error = kind("vmap: Batching rule of my own")
+
+    @counted
+    def fn(x):
+        if fn.runs == run:
+            raise error
+        return branching(x)
+
+    with pytest.raises(kind) as raised:
+        vmap(fn)(X)
+    assert raised.value is error
+
+
+def test_an_invalid_call_raises_what_the_loop_raises():
+    with pytest.raises(IndexError, match="out of bounds"):
+        vmap(lambda x, n: x[n[None] * 2])(X, N)
+
+
+@pytest.mark.parametrize(
+    ("options", "args"),
+    [
+        ({"randomness": "any"}, (X,)),
+        ({"chunk_size": 0}, (X,)),
+        ({"in_dims": 2}, (X,)),
+        ({"in_dims": None}, (X,)),
+        ({"out_dims": "0"}, (X,)),
+        ({"out_dims": None}, (X,)),
+        ({"out_dims": (0, 0)}, (X,)),
+        ({}, (X, X[:2])),
+        ({}, (1,)),
+        ({}, ()),
+    ],
+)
+def test_bad_input_gets_torchs_error(options, args):
+    with pytest.raises((ValueError, RuntimeError)) as stock:
+        torch.vmap(torch.sin, **options)(*args)
+    with pytest.raises(stock.type) as ours:
+        vmap(torch.sin, **options)(*args)
+    assert str(ours.value) == str(stock.value)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 2])
+def test_an_empty_batch(chunk_size):
+    assert vmap(branching, out_dims=1, chunk_size=chunk_size)(X[:0]).shape == (4, 0)
+
+
+def test_a_loop_that_never_ends_on_an_empty_batch_is_an_error():
+    def doubling(x):
+        while x < 1:
+            x = 2 * x
+        return x
+
+    with pytest.raises(RuntimeError, match="empty batch"):
+        vmap(doubling)(torch.ones(0))
+
+
+def test_threads_follow_their_own_lanes_and_torch_vmap_still_refuses():
+    everyone_is_inside = threading.Barrier(3, timeout=60)
+
+    def work(mapping, x):
+        @counted
+        def fn(x):
+            if fn.runs == 1:
+                everyone_is_inside.wait()
+            return branching(x)
+
+        return mapping(fn)(x)
+
+    with ThreadPoolExecutor(3) as pool:
+        jobs = [pool.submit(work, *job) for job in [(vmap, X), (vmap, -X), (torch.vmap, X)]]
+    assert_close(jobs[0].result(), loop(branching)(X))
+    assert_close(jobs[1].result(), loop(branching)(-X))
+    assert "data-dependent control flow" in str(jobs[2].exception())

@@ -1,0 +1,193 @@
+"""An abandoned run of batch_rules.vmap leaves no write, and does not change what is drawn."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.func import grad, jvp
+from torch.testing import assert_close
+
+from batch_rules import vmap
+from tests.batch_rules.test_control_flow import X, branching, counted, loop
+
+pytestmark = pytest.mark.filterwarnings("ignore:batch_rules.vmap")
+
+
+def indexed_loop(fn):
+    return lambda *args: torch.stack([fn(*(x[i] for x in args)) for i in range(len(args[0]))])
+
+
+def test_the_rules_are_on_for_the_call_alone():
+    def has_rule():
+        return torch._C._dispatch_has_kernel_for_dispatch_key("aten::equal", "FuncTorchBatched")
+
+    def fill(mapping):
+        lanes = torch.zeros(2, 1, dtype=torch.long), torch.tensor([1.0, 2.0])
+        return mapping(lambda i, v: torch.tensor(0.0).index_fill(0, i, v))(*lanes).tolist()
+
+    stock = fill(torch.vmap)
+    assert fill(vmap) == [1.0, 2.0]
+    with pytest.raises(ZeroDivisionError):
+        vmap(lambda x: 1 / 0)(X)
+    assert fill(torch.vmap) == stock
+    assert not has_rule()
+
+
+class Doubling(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x.mul_(2))
+    setup_context = staticmethod(lambda ctx, inputs, output: ctx.mark_dirty(output))
+
+
+WRITES = {
+    "method": lambda x: x.add_(0.1),
+    "operator": lambda x: x.__imul__(2),
+    "item": lambda x: x.__setitem__(0, x[0] + 0.1),
+    "view": lambda x: x.view(2, 2).T[0].mul_(2),
+    "detached": lambda x: x.detach().add_(0.1),
+    "flag": lambda x: F.leaky_relu(x, 0.5, True),
+    "out": lambda x: torch.add(x, 0.1, out=x),
+    "operator of torch.ops": lambda x: torch.ops.aten.mul_.Scalar(x, 2),
+    "list": lambda x: torch._foreach_add_([x], 0.1),
+    "statistics": lambda x: F.batch_norm(x.view(2, 2) * 2, x[:2], x[2:], training=True),
+    "autograd.Function": Doubling.apply,
+}
+
+
+@pytest.mark.parametrize("chunk_size", [None, 4])
+@pytest.mark.parametrize("then", [branching, lambda x: x * x[x > 0].sum()])
+@pytest.mark.parametrize("name", WRITES)
+def test_an_argument_is_written_to_once(name, then, chunk_size):
+    def fn(x):
+        WRITES[name](x)
+        y = then(x)
+        x.sub_(1)
+        return y
+
+    ours, theirs = X.clone(), X.clone()
+    assert_close(vmap(fn, chunk_size=chunk_size)(ours), indexed_loop(fn)(theirs))
+    assert_close(ours, theirs)
+
+
+def test_a_write_without_a_branch_runs_once_and_returns_the_argument():
+    x, fn = X.clone(), counted(lambda x: x.mul_(2))
+    assert vmap(fn)(x).data_ptr() == x.data_ptr()
+    assert fn.runs == 1
+    assert_close(x, 2 * X)
+
+
+def test_a_change_of_shape_is_undone():
+    x = X.clone()
+    assert_close(vmap(lambda x: branching(x.unsqueeze_(0)))(x), loop(branching)(X)[:, None])
+    assert_close(x, X)
+
+
+def test_writes_in_inference_mode():
+    with torch.inference_mode():
+        x = X.clone()
+        assert_close(vmap(lambda x: branching(x.mul_(2)))(x), loop(branching)(2 * X))
+        assert_close(x, 2 * X)
+
+
+def backward(fn):
+    return lambda x: torch.autograd.grad(fn(x := x.clone().requires_grad_()), x)
+
+
+@pytest.mark.parametrize("derivative", [grad, backward, lambda f: lambda x: jvp(f, (x,), (X,))])
+def test_writes_are_differentiated_once(derivative):
+    def in_place(x):
+        y = x * 1
+        return vmap(lambda y: branching(y.mul_(3) + 0))(y).sum() + y.sin().sum()
+
+    def pure(x):
+        return loop(branching)(3 * x).sum() + (3 * x).sin().sum()
+
+    assert_close(derivative(in_place)(X), derivative(pure)(X))
+
+
+def test_arguments_that_alias_each_other():
+    def fn(x, alias):
+        if x.sum() > 0:
+            x.add_(1)
+        return alias * 2
+
+    ours, theirs = X.clone(), X.clone()
+    assert_close(vmap(fn)(ours, ours[:, :2]), indexed_loop(fn)(theirs, theirs[:, :2]))
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("x", [X, X.abs()])
+@pytest.mark.parametrize("is_written_first", [True, False])
+def test_a_shared_argument_is_written_to_as_in_the_loop(x, is_written_first):
+    def fn(x, count):
+        if is_written_first or x.sum() > 0:
+            count += 1
+        return branching(x) * count
+
+    ours, theirs = torch.zeros(()), torch.zeros(())
+    assert_close(vmap(fn)(x, count=ours), loop(lambda x: fn(x, theirs))(x))
+    assert ours == theirs
+
+
+def test_lanes_cannot_write_their_data_to_a_shared_argument():
+    with pytest.raises(RuntimeError, match=r"inplace arithmetic|broadcast shape"):
+        vmap(lambda x, total: total.add_(x), (0, None))(X, X[0].clone())
+
+
+def test_a_write_that_could_not_be_watched_is_an_error():
+    def fn(x):
+        with torch._C.DisableTorchFunction():
+            x.add_(0.1)
+        return branching(x)
+
+    with pytest.raises(RuntimeError, match="wrote to an argument"):
+        vmap(fn)(X.clone())
+
+
+def noisy(where, generator):
+    """Returns what it drew."""
+
+    def fn(x):
+        noise = torch.rand((), generator=generator) if where != "after" else None
+        branching(x) if where != "apart" else x[x > 0]
+        return torch.rand((), generator=generator) if noise is None else noise
+
+    return fn
+
+
+@pytest.mark.parametrize("chunk_size", [None, 4])
+@pytest.mark.parametrize("generator", [None, torch.Generator()])
+@pytest.mark.parametrize("where", ["before", "after", "apart"])
+@pytest.mark.parametrize(("randomness", "count"), [("same", 1), ("different", len(X))])
+def test_the_lanes_get_the_next_draws_and_no_more(randomness, count, where, generator, chunk_size):
+    source = generator or torch.default_generator
+    source.manual_seed(0)
+    *wanted, following = torch.rand(count + 1, generator=source).tolist()
+    source.manual_seed(0)
+    got = vmap(noisy(where, generator), randomness=randomness, chunk_size=chunk_size)(X)
+    assert set(got.tolist()) == set(wanted)
+    assert torch.rand((), generator=source) == following
+
+
+@pytest.mark.parametrize("then", [branching, lambda x: x[x > 0].sum(), lambda x: x * x[0].item()])
+def test_randomness_is_an_error_by_default(then):
+    with pytest.raises(RuntimeError, match="randomness error mode"):
+        vmap(lambda x: then(x) + torch.rand(()))(X)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_branch_on_a_draw_is_the_seeded_loops(seed):
+    def fn(x):
+        first, second = torch.rand(()), torch.zeros_like(x)
+        second[0] = torch.rand(())
+        return x + first if second.sum() < 0.8 else second
+
+    torch.manual_seed(seed)
+    want = loop(fn)(X[:2])
+    torch.manual_seed(seed)
+    assert_close(vmap(fn, randomness="different")(X[:2]), want)
+
+
+def test_dropout_before_a_branch_on_the_data_stays_vectorised():
+    fn = counted(lambda x: F.dropout(x) + branching(x))
+    vmap(fn, randomness="different")(X.repeat(10, 1))
+    assert fn.runs == 3
