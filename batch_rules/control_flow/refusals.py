@@ -25,8 +25,15 @@ def refusal_behind(error: Exception) -> Refused | None:
     if not is_from_torch or _DELIBERATE.search(message) or isinstance(error, Warning):
         return None
     filename, line = _users_line([*frames, *traceback.walk_stack(frames[-1][0])])
-    reason = re.split(r"\n|\.? Please |\. We ", message)[0].removeprefix("vmap: ")
+    reason = re.split(r"\n|\.? Please |\. (?:We|This|For) ", message)[0].removeprefix("vmap: ")
     return Refused(reason, filename, line)
+
+
+def refusal_of_a_function(error: RuntimeError) -> Refused | None:
+    """torch refuses an `autograd.Function` that predates vmap before any mode has seen the call."""
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    is_refused = _is_library(innermost) and "setup_context" in str(error)
+    return refusal_behind(error) if is_refused else None
 
 
 def _is_library(frame: FrameType) -> bool:

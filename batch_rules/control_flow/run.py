@@ -10,10 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 from batch_rules.control_flow import calls, internals
 from batch_rules.control_flow.budget import Work
+from batch_rules.control_flow.buffers import Buffers, Kind, kind_of
 from batch_rules.control_flow.calls import Kwargs
 from batch_rules.control_flow.draws import Chance, Checkpoint
-from batch_rules.control_flow.refusals import refusal_behind
-from batch_rules.control_flow.stops import Apart, Split, Stop
+from batch_rules.control_flow.refusals import refusal_behind, refusal_of_a_function
+from batch_rules.control_flow.stops import Apart, NeedsLanes, Split, Stop
 from batch_rules.control_flow.values import Lanes
 from batch_rules.control_flow.writes import Copies, Originals
 from batch_rules.internals import current_level
@@ -34,7 +35,9 @@ _active = _Active()
 class Run(TorchFunctionMode):
     """Watches the function's calls to torch, and stops it where its lanes must part."""
 
-    def __init__(self, writes: Originals | Copies, randomness: str) -> None:
+    def __init__(
+        self, writes: Originals | Copies, randomness: str, buffer_kinds: frozenset[Kind]
+    ) -> None:
         super().__init__()
         self.batch, self.writes, self._randomness = writes.batch, writes, randomness
         self.work = Work()
@@ -43,6 +46,8 @@ class Run(TorchFunctionMode):
         self.checkpoint = None if randomness == "error" else Checkpoint()
         self._chance = Chance() if randomness == "different" else None
         self._level = 0
+        self._buffer_kinds = buffer_kinds
+        self._buffers: Buffers | None = None
 
     def attempt(self, func: Callable[..., Any], out_dims: Any) -> Any:
         """The result of `torch.vmap`, which means nothing if `stop` has been set."""
@@ -51,8 +56,14 @@ class Run(TorchFunctionMode):
             self._level = current_level()
             _active.runs[self._level] = self
             try:
+                if self._buffer_kinds:
+                    self._buffers = Buffers(self._buffer_kinds, self.batch.size, self._level)
                 with self:
                     return self.batch.call(func, leaves)
+            except RuntimeError as error:
+                if self.batch.size and (refusal := refusal_of_a_function(error)):
+                    self.abandon(refusal)
+                raise
             finally:
                 del _active.runs[self._level]
 
@@ -106,12 +117,14 @@ class Run(TorchFunctionMode):
         except Exception as error:
             self._after_error(error, written, args, kwargs)
             raise
-        if self._chance:
-            with internals.unobserved():
-                self._chance.after_call([result, written])
         if type(result) is Tensor:
             self.work.calls += 1
             self.work.entries += result.numel()
+            if self._buffers:
+                result = self._buffers.with_lanes_if_needed(func, result)
+        if self._chance:
+            with internals.unobserved():
+                self._chance.after_call([result, written])
         return result
 
     def _before_write(self, written: Sequence[Tensor], operands: Sequence[Tensor]) -> None:
@@ -131,13 +144,18 @@ class Run(TorchFunctionMode):
         if self.stop:
             raise self.stop
         with internals.unobserved():
-            levels = [internals.batch_levels(x) for x in calls.operands(args, kwargs)]
             shared = self.writes.arguments.shared
-            writes_to_shared = any(internals.memory_of(x) in shared for x in written)
-        is_batched = any(self._level in each for each in levels)
-        can_run_apart = is_batched and self.batch.size and not writes_to_shared
-        if can_run_apart and (refusal := refusal_behind(error)):
+            if any(internals.memory_of(x) in shared for x in written):
+                return  # the lanes would overwrite each other
+            is_batched = any(map(self._has_lanes, calls.operands(args, kwargs)))
+            kind = next((kind_of(x) for x in written if not self._has_lanes(x)), None)
+        if is_batched and self.batch.size and (refusal := refusal_behind(error)):
+            if kind is not None and kind not in self._buffer_kinds:
+                self.abandon(NeedsLanes(kind))
             self.abandon(refusal)
+
+    def _has_lanes(self, tensor: Tensor) -> bool:
+        return self._level in internals.batch_levels(tensor)
 
 
 def is_following() -> bool:

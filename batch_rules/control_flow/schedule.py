@@ -10,10 +10,11 @@ from torch import Tensor
 from batch_rules.control_flow import results
 from batch_rules.control_flow.batch import Batch
 from batch_rules.control_flow.budget import Budget
+from batch_rules.control_flow.buffers import Kind
 from batch_rules.control_flow.draws import Checkpoint, SameDraws
 from batch_rules.control_flow.results import Part
 from batch_rules.control_flow.run import Run
-from batch_rules.control_flow.stops import InOrder, NeedsCopies, Refused, Split
+from batch_rules.control_flow.stops import InOrder, NeedsCopies, NeedsLanes, Refused, Split
 from batch_rules.control_flow.writes import Arguments, Copies, Originals
 
 
@@ -59,6 +60,7 @@ class _Schedule:
         self._parts: list[Part] = []
         self._write_backs: list[Callable[[], None]] = []
         self._refusal: Refused | None = None
+        self._buffer_kinds: frozenset[Kind] = frozenset()
 
     def parts(self) -> list[Part]:
         self._try(range(self._batch.size), Originals(self._arguments))
@@ -84,7 +86,7 @@ class _Schedule:
     def _try(self, lanes: Sequence[int], writes: Originals | Copies) -> None:
         if self._same:
             self._same.rewind()
-        run = Run(writes, self._task.randomness)
+        run = Run(writes, self._task.randomness, self._buffer_kinds)
         output = run.attempt(self._task.func, self._task.out_dims)
         if self._start and run.checkpoint:
             self._start.include(run.checkpoint)
@@ -103,6 +105,9 @@ class _Schedule:
             self._groups += sorted(stop.groups(lanes), key=len)  # the largest gains most
         elif isinstance(stop, NeedsCopies):
             self._try(lanes, Copies(self._arguments, lanes))
+        elif isinstance(stop, NeedsLanes):
+            self._buffer_kinds |= {stop.kind}
+            self._groups.append(lanes)
         elif isinstance(stop, InOrder):
             self._start_over_as_a_loop()
         else:

@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 
+from batch_rules.control_flow.buffers import Kind
+
 
 class Stop(BaseException):
     """Not an Exception, so that the function cannot take it for an error of its own."""
@@ -31,6 +33,14 @@ class Refused(Apart):
     def __init__(self, reason: str, filename: str, line: int) -> None:
         super().__init__()
         self.reason, self.filename, self.line = reason, filename, line
+
+
+class NeedsLanes(Stop):
+    """Batched data was written to a tensor of this kind, which has no lanes."""
+
+    def __init__(self, kind: Kind) -> None:
+        super().__init__()
+        self.kind = kind
 
 
 class InOrder(Stop):

@@ -189,10 +189,22 @@ def test_the_lanes_of_an_inner_torch_vmap_cannot_be_split():
         vmap(lambda s: torch.vmap(branching)(X) * s)(N)
 
 
-def fills_a_new_tensor(x):
-    y = torch.zeros(4, dtype=x.dtype)
-    y[:2] = x[:2]
-    return y
+@pytest.mark.parametrize("transform", [lambda f: f, summed(grad), with_tangent])
+def test_a_new_tensor_is_given_lanes_to_be_filled(transform):
+    def filling(x):
+        y, total = torch.zeros(2, 4, dtype=x.dtype), torch.ones((), dtype=x.dtype)
+        row = y[1]
+        row[:2] = x[:2]
+        total += x.sum()
+        return y * total
+
+    fn = counted(transform(filling))
+    assert_close(vmap(fn)(X), loop(transform(filling))(X))
+    assert fn.runs == 3
+
+
+class WithoutSetupContext(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.sin())
 
 
 UNBATCHABLE = [
@@ -201,7 +213,8 @@ UNBATCHABLE = [
     lambda x: x.round().unique().mean(),
     lambda x: x.masked_select(x > 0).sum(),
     lambda x: torch.as_tensor(x.numpy().sum()),
-    fills_a_new_tensor,
+    lambda x: torch.linspace(0, 1, 4, dtype=x.dtype).add_(x),
+    lambda x: WithoutSetupContext.apply(x),
 ]
 
 
