@@ -1,0 +1,73 @@
+"""Layer, batch, instance and weight norm, whose formulas take saved statistics for constants."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batch_rules import internals
+from batch_rules.registry import precedes
+from batch_rules.rules.derivatives.orders import REVERSE, is_beyond_two_backwards, modes
+from batch_rules.rules.derivatives.surrogates import Stock, derivatives_of, widened
+
+
+def _standardised(x: Tensor, over: list[int], eps: float) -> Tensor:
+    centred = x - x.mean(over, keepdim=True)
+    return centred * (centred.square().mean(over, keepdim=True) + eps).rsqrt()
+
+
+def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, shape: list[int]) -> Tensor:
+    y = y if weight is None else y * weight.reshape(shape)
+    return y if bias is None else y + bias.reshape(shape)
+
+
+@derivatives_of("aten::layer_norm", "aten::native_layer_norm", when=is_beyond_two_backwards)
+def layer_norm(
+    _: Any, x: Tensor, normalized_shape: list[int], weight: Any, bias: Any, eps: float, *rest: Any
+) -> Tensor:
+    y = _standardised(x, list(range(-len(normalized_shape), 0)), eps)
+    return _affine(y, weight, bias, normalized_shape)
+
+
+def _declare_per_channel(name: str, across_samples: bool, switch: int | None, eps: int) -> None:
+    """`switch` is the position of the flag that selects the input's own statistics."""
+
+    def is_needed(*args: Any) -> bool:
+        return (switch is None or args[switch]) and is_beyond_two_backwards(*args)
+
+    @derivatives_of(name, when=is_needed)
+    def surrogate(_: Any, *args: Any) -> Tensor:
+        x, weight, bias = args[:3]
+        y = _standardised(x, [0] * across_samples + list(range(2, x.dim())), args[eps])
+        return _affine(y, weight, bias, [x.shape[1]] + [1] * (x.dim() - 2))
+
+
+_declare_per_channel("aten::instance_norm", across_samples=False, switch=5, eps=7)
+_declare_per_channel("aten::batch_norm", across_samples=True, switch=5, eps=7)
+_declare_per_channel("aten::native_batch_norm", across_samples=True, switch=5, eps=7)
+_declare_per_channel("aten::_native_batch_norm_legit", across_samples=True, switch=5, eps=7)
+_declare_per_channel(
+    "aten::_native_batch_norm_legit.no_stats", across_samples=True, switch=3, eps=5
+)
+_declare_per_channel("aten::_batch_norm_with_update", across_samples=True, switch=None, eps=6)
+
+
+def _is_beyond_fused_weight_norm(v: Tensor, g: Tensor, dim: int) -> bool:
+    return internals.is_under_vmap() or modes(v, g) not in ([], [REVERSE])
+
+
+@precedes(
+    "aten::_weight_norm",
+    avoids=[f"aten::_weight_norm_interface{x}" for x in ("", "_backward")],
+    when=_is_beyond_fused_weight_norm,
+)
+def weight_norm(stock: Stock, v: Tensor, g: Tensor, dim: int) -> Tensor:
+    """The fused kernel has no batching rule, no forward mode, and a wrong second derivative."""
+    wide = widened(v)
+    others = [d for d in range(v.dim()) if dim == -1 or d != dim % v.dim()]
+    squares = (wide * wide.conj()).real
+    lengths = squares.sum(others, keepdim=dim != -1).sqrt() if others else wide.abs()
+    is_fused = dim in (0, v.dim() - 1) and v.dtype is not torch.float16
+    if is_fused and g.numel() == lengths.numel():  # that kernel reads `g` as a flat list
+        wide, g = wide.contiguous(), g.reshape(lengths.shape)
+    return (wide * (widened(g) / lengths)).to(torch.result_type(v, g))

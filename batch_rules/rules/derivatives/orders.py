@@ -1,0 +1,56 @@
+"""Which derivatives are being taken of a call. Each function takes the call's arguments."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor
+
+from batch_rules import internals
+from batch_rules.rules.derivatives.internals import (
+    is_followed,
+    is_in_plain_forward_mode,
+    without_derivatives,
+)
+
+FORWARD, REVERSE = "forward", "reverse"
+
+
+def modes(*args: Any) -> list[str]:
+    """One mode for each derivative, outermost first. Empty if all the arguments are constants.
+
+    Plain autograd does not announce how often it will differentiate, and counts as once.
+    """
+    if not is_followed(*args):
+        return []
+    plain = [REVERSE] * internals.is_tracked(*args) + [FORWARD] * is_in_plain_forward_mode()
+    return plain + internals.derivative_modes()
+
+
+def in_forward_mode(*args: Any) -> bool:
+    return FORWARD in modes(*args)
+
+
+def at_higher_order(*args: Any) -> bool:
+    return len(modes(*args)) > 1
+
+
+def is_tangent_differentiated(*args: Any) -> bool:
+    """A forward formula that takes a saved result for a constant is wrong exactly then."""
+    return FORWARD in modes(*args)[1:]
+
+
+def is_tangent_reversed(*args: Any) -> bool:
+    """Whether a backward pass goes through a forward formula."""
+    return (REVERSE, FORWARD) in pairwise(modes(*args))
+
+
+def is_beyond_two_backwards(*args: Any) -> bool:
+    taken = modes(*args)
+    return len(taken) > 2 or (len(taken) == 2 and FORWARD in taken)
+
+
+def everywhere(condition: Callable[[], Tensor]) -> bool:
+    """Whether it is known to hold in every entry of every lane. A tracer knows no values."""
+    with without_derivatives():
+        return internals.holds(condition)

@@ -1,0 +1,81 @@
+"""Running products and sums, by doubling: each step joins entries twice as far apart."""
+
+from collections.abc import Iterator
+from math import log
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batch_rules.rules.derivatives.orders import (
+    REVERSE,
+    everywhere,
+    is_tangent_differentiated,
+    modes,
+)
+from batch_rules.rules.derivatives.surrogates import (
+    also_in_place,
+    constant,
+    derivatives_of,
+    take_apart,
+    widened,
+)
+
+
+def distances(length: int) -> Iterator[int]:
+    distance = 1
+    while distance < length:
+        yield distance
+        distance *= 2
+
+
+def earlier(x: Tensor, distance: int, fill: float) -> Tensor:
+    """For each entry, the one that lies `distance` before it in the last dim."""
+    return F.pad(x[..., :-distance], (distance, 0), value=fill)
+
+
+@derivatives_of("aten::cumprod", when=is_tangent_differentiated)
+def cumprod(value: Tensor, x: Tensor, dim: int, dtype: Any) -> Tensor:
+    """torch's tangent divides by the input and masks its zeros. That of `prod` calls this op."""
+    x = x.to(widened(value).dtype)
+    if not x.dim():
+        return x
+    x = x.movedim(dim, -1)
+    for distance in distances(x.shape[-1]):
+        x = x * earlier(x, distance, 1)
+    return x.movedim(-1, dim)
+
+
+also_in_place("aten::cumprod_", "aten::cumprod", when=is_tangent_differentiated)
+take_apart("aten::linalg_vander", when=is_tangent_differentiated)
+
+
+def _is_beyond_finite_gradient(x: Tensor, dim: int) -> bool:
+    taken = modes(x)
+    if not (taken and x.numel()):
+        return False
+    return taken != [REVERSE] or not everywhere(lambda: x != -torch.inf)
+
+
+@derivatives_of("aten::logcumsumexp", when=_is_beyond_finite_gradient)
+def logcumsumexp(_: Tensor, x: Tensor, dim: int) -> Tensor:
+    """torch's tangent underflows, and its gradient takes the logarithm of the cotangent."""
+    if not x.dim():
+        return x
+    x = x.movedim(dim, -1)
+    peaks = constant(lambda x: x.real.cummax(-1).values.nan_to_num(), x)
+    sums = _running_sums((x - peaks).exp(), peaks)
+    return sums.where(sums != 0, 1).log().movedim(-1, dim)  # zero while all entries are -inf
+
+
+def _running_sums(terms: Tensor, peaks: Tensor) -> Tensor:
+    """Both the terms and their sums are in units of exp(peaks), so that none overflows."""
+    below_top = peaks - peaks[..., -1:]
+    if everywhere(lambda: below_top > log(torch.finfo(peaks.dtype).tiny) / 2):
+        units = below_top.exp()
+        return (terms * units).cumsum(-1) / units
+    for distance in distances(terms.shape[-1]):
+        decay = (earlier(peaks, distance, -torch.inf) - peaks).exp()
+        terms = terms + earlier(terms, distance, 0) * decay
+    return terms
