@@ -14,6 +14,7 @@ from batch_rules.control_flow.buffers import Buffers, Kind, kind_of
 from batch_rules.control_flow.calls import Kwargs
 from batch_rules.control_flow.draws import Chance, Checkpoint
 from batch_rules.control_flow.refusals import refusal_behind, refusal_of_a_function
+from batch_rules.control_flow.rewrites import REWRITES
 from batch_rules.control_flow.stops import Apart, NeedsLanes, Split, Stop
 from batch_rules.control_flow.values import Lanes
 from batch_rules.control_flow.writes import Copies, Originals
@@ -21,7 +22,6 @@ from batch_rules.internals import current_level
 
 # An empty batch is run as one lane of zeros, on which a `while` may never end.
 _MAX_READS_WITHOUT_LANES = 1000
-_CONVERSIONS = frozenset([Tensor.__bool__, Tensor.__int__, Tensor.tolist])
 
 
 class _Active(threading.local):
@@ -113,7 +113,7 @@ class Run(TorchFunctionMode):
             with internals.unobserved():
                 self._chance.before_call(calls.operands(args, kwargs), kwargs)
         try:
-            result = _convert(func, *args) if func in _CONVERSIONS else func(*args, **kwargs)
+            result = _STAND_INS.get(func, func)(*args, **kwargs)
         except Exception as error:
             self._after_error(error, written, args, kwargs)
             raise
@@ -181,12 +181,13 @@ def agreed_value(tensor: Tensor) -> Any:
     return lanes.first()
 
 
-def _convert(conversion: Callable[[Tensor], Any], tensor: Tensor) -> Any:
-    """Reads no more of a value than the conversion keeps, so that more lanes agree."""
-    if not internals.batch_levels(tensor) or not is_following():
-        return conversion(tensor)
-    if conversion is Tensor.tolist:
-        return agreed_value(tensor)
-    if conversion is Tensor.__bool__:
-        return conversion(tensor != 0)
-    return conversion(tensor.detach().trunc() + 0 if tensor.is_floating_point() else tensor)
+def _as_list(tensor: Tensor) -> Any:
+    """`tolist` reads memory without asking the dispatcher, so no kernel could answer it."""
+    return (
+        agreed_value(tensor)
+        if internals.batch_levels(tensor) and is_following()
+        else tensor.tolist()
+    )
+
+
+_STAND_INS = REWRITES | {Tensor.tolist: _as_list}

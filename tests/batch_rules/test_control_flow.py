@@ -203,6 +203,19 @@ def test_a_new_tensor_is_given_lanes_to_be_filled(transform):
     assert fn.runs == 3
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, summed(grad), with_tangent])
+@pytest.mark.parametrize("value", [lambda x: 0, lambda x: x.sum()])
+def test_a_number_assigned_through_a_mask_stays_vectorised(value, transform):
+    def masking(x):
+        y = x.outer(x)
+        y[x > 0] = value(x)
+        return y
+
+    fn = counted(transform(masking))
+    assert_close(vmap(fn)(X), loop(transform(masking))(X))
+    assert fn.runs == 1
+
+
 class WithoutSetupContext(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.sin())
 
