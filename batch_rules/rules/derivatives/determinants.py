@@ -9,6 +9,7 @@ from batch_rules import internals
 from batch_rules.registry import precedes
 from batch_rules.rules.derivatives.orders import (
     REVERSE,
+    can_divide_by,
     everywhere,
     is_tangent_differentiated,
     modes,
@@ -30,10 +31,14 @@ def _pivots(A: Tensor) -> Tensor:
     return torch.linalg.lu_factor_ex(A).LU.diagonal(0, -2, -1)
 
 
+def _logarithm_of_growth(pivots: Tensor) -> Tensor:
+    """Zero, with the derivatives of the determinant's logarithm."""
+    return (pivots / pivots.detach()).log().sum(-1)
+
+
 @derivatives_of("aten::linalg_slogdet", when=lambda A: A.numel() and is_tangent_differentiated(A))
 def slogdet(value: tuple[Tensor, Tensor], A: Tensor) -> tuple[Tensor, Tensor]:
-    pivots = _pivots(A)
-    change = (pivots / pivots.detach()).log().sum(-1)
+    change = _logarithm_of_growth(_pivots(A))
     sign = value[0] * (1j * change.imag).exp() if A.is_complex() else value[0]
     return sign, change.real
 
@@ -57,11 +62,18 @@ def det(stock: Stock, A: Tensor) -> Tensor:
     return repaired(value.detach(), _det_of_any_rank, A)
 
 
-def _det_of_any_rank(_: Tensor, A: Tensor) -> Tensor:
+def _det_of_any_rank(value: Tensor, A: Tensor) -> Tensor:
+    if A.shape[-1] <= _EXPANDED:
+        return _by_cofactors(A)
+    pivots = _pivots(A)
+    if can_divide_by(pivots, pivots, len(modes(A))):
+        return value * _logarithm_of_growth(pivots).exp()
+    return _by_blocks(A)
+
+
+def _by_blocks(A: Tensor) -> Tensor:
     """In the bases of a constant SVD, only the large singular values need to be divided by."""
     large = A.shape[-1] - _EXPANDED
-    if large <= 0:
-        return _by_cofactors(A)
     U, S, Vh = constant(lambda A: torch.linalg.svd(A.where(A.isfinite(), 0)), A)
     # The determinant is linear in each row, so dividing by `scale` only moves a factor out.
     scale = S[..., :large]
@@ -72,7 +84,7 @@ def _det_of_any_rank(_: Tensor, A: Tensor) -> Tensor:
     eliminated = bottom[..., :large] @ torch.linalg.inv_ex(corner).inverse @ top[..., large:]
     complement = S[..., large:].diag_embed() + bottom[..., large:] - eliminated
     factor = constant(lambda: torch.linalg.det(U @ Vh) * scale.prod(-1))
-    return factor * _pivots(corner).log().sum(-1).exp() * _by_cofactors(complement)
+    return factor * _logarithm_of_growth(_pivots(corner)).exp() * _by_cofactors(complement)
 
 
 def _by_cofactors(A: Tensor) -> Tensor:

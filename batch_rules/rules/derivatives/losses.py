@@ -1,6 +1,6 @@
 """Losses whose formulas fail in forward mode, or where a logarithm's argument is zero."""
 
-from math import pi
+from math import exp, pi
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ def mse_loss(_: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
 
 def _is_saturated(x: Tensor, target: Tensor) -> bool:
     uses_formula_for_target = is_followed(target) or in_forward_mode(x)
-    return uses_formula_for_target and not everywhere(lambda: (x.log() > _LOWEST_LOG) & (x < 1))
+    return uses_formula_for_target and not everywhere(lambda: (x > exp(_LOWEST_LOG)) & (x < 1))
 
 
 @precedes(

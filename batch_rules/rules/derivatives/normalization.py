@@ -7,8 +7,14 @@ from torch import Tensor
 
 from batch_rules import internals
 from batch_rules.registry import precedes
-from batch_rules.rules.derivatives.orders import REVERSE, is_beyond_two_backwards, modes
+from batch_rules.rules.derivatives.orders import FORWARD, REVERSE, modes
 from batch_rules.rules.derivatives.surrogates import Stock, derivatives_of, widened
+
+
+def _is_beyond_fused_kernels(*args: Any) -> bool:
+    """The derivative of their gradient is right in either mode, but nothing further is."""
+    taken = modes(*args)
+    return len(taken) > 2 or taken[1:] == [FORWARD]
 
 
 def _standardised(x: Tensor, over: list[int], eps: float) -> Tensor:
@@ -21,7 +27,7 @@ def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, shape: list[i
     return y if bias is None else y + bias.reshape(shape)
 
 
-@derivatives_of("aten::layer_norm", "aten::native_layer_norm", when=is_beyond_two_backwards)
+@derivatives_of("aten::layer_norm", "aten::native_layer_norm", when=_is_beyond_fused_kernels)
 def layer_norm(
     _: Any, x: Tensor, normalized_shape: list[int], weight: Any, bias: Any, eps: float, *rest: Any
 ) -> Tensor:
@@ -33,7 +39,7 @@ def _declare_per_channel(name: str, across_samples: bool, switch: int | None, ep
     """`switch` is the position of the flag that selects the input's own statistics."""
 
     def is_needed(*args: Any) -> bool:
-        return (switch is None or args[switch]) and is_beyond_two_backwards(*args)
+        return (switch is None or args[switch]) and _is_beyond_fused_kernels(*args)
 
     @derivatives_of(name, when=is_needed)
     def surrogate(_: Any, *args: Any) -> Tensor:
@@ -53,7 +59,8 @@ _declare_per_channel("aten::_batch_norm_with_update", across_samples=True, switc
 
 
 def _is_beyond_fused_weight_norm(v: Tensor, g: Tensor, dim: int) -> bool:
-    return internals.is_under_vmap() or modes(v, g) not in ([], [REVERSE])
+    is_batched = any(internals.peel(x)[1] for x in (v, g))
+    return is_batched or modes(v, g) not in ([], [REVERSE])
 
 
 @precedes(
@@ -65,7 +72,7 @@ def weight_norm(stock: Stock, v: Tensor, g: Tensor, dim: int) -> Tensor:
     """The fused kernel has no batching rule, no forward mode, and a wrong second derivative."""
     wide = widened(v)
     others = [d for d in range(v.dim()) if dim == -1 or d != dim % v.dim()]
-    squares = (wide * wide.conj()).real
+    squares = (wide * wide.conj()).real if v.is_complex() else wide.square()
     lengths = squares.sum(others, keepdim=dim != -1).sqrt() if others else wide.abs()
     is_fused = dim in (0, v.dim() - 1) and v.dtype is not torch.float16
     if is_fused and g.numel() == lengths.numel():  # that kernel reads `g` as a flat list

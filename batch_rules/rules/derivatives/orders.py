@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from batch_rules import internals
@@ -45,12 +46,13 @@ def is_tangent_reversed(*args: Any) -> bool:
     return (REVERSE, FORWARD) in pairwise(modes(*args))
 
 
-def is_beyond_two_backwards(*args: Any) -> bool:
-    taken = modes(*args)
-    return len(taken) > 2 or (len(taken) == 2 and FORWARD in taken)
-
-
 def everywhere(condition: Callable[[], Tensor]) -> bool:
     """Whether it is known to hold in every entry of every lane. A tracer knows no values."""
     with without_derivatives():
         return internals.holds(condition)
+
+
+def can_divide_by(divisors: Tensor, scale: Tensor, order: int) -> bool:
+    """Whether two thirds of the digits survive, if each order after the first divides by these."""
+    smallest = torch.finfo(divisors.dtype).eps ** (1 / 3 / max(order - 1, 1))
+    return everywhere(lambda: divisors.abs() > smallest * scale.abs().amax(-1, keepdim=True))

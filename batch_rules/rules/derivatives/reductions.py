@@ -12,6 +12,7 @@ from batch_rules.rules.derivatives.orders import (
     at_higher_order,
     everywhere,
     is_tangent_differentiated,
+    is_tangent_reversed,
     modes,
 )
 from batch_rules.rules.derivatives.surrogates import (
@@ -20,6 +21,7 @@ from batch_rules.rules.derivatives.surrogates import (
     derivatives_of,
     repaired,
     take_apart,
+    widened,
 )
 
 
@@ -92,6 +94,23 @@ def cosine_similarity(value: Tensor, x1: Tensor, x2: Tensor, dim: int, eps: floa
 
     x1, x2 = torch.broadcast_tensors(x1, x2)
     return (direction(x1) * direction(x2)).sum(dim)
+
+
+def _is_norm_suspect(x: Tensor, ord: float | None, *_: Any) -> bool:
+    taken = modes(x)
+    if not x.numel():
+        return len(taken) > 1
+    return ord in (None, 2) and len(taken) > 2 and is_tangent_reversed(x)
+
+
+@derivatives_of("aten::linalg_vector_norm", when=_is_norm_suspect)
+def vector_norm(value: Tensor, x: Tensor, ord: float, dim: Any, keepdim: bool, dtype: Any) -> Any:
+    """Its formulas mask in place what a third derivative needs, and give NaN for no entries."""
+    squares = (x * x.conj()).real.to(widened(value).dtype)
+    return root(squares.sum(dim, keepdim))
+
+
+take_apart("aten::linalg_norm", when=_is_norm_suspect)
 
 
 @derivatives_of("aten::_safe_softmax", when=lambda x, *_: is_tangent_differentiated(x))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batch_rules.rules.derivatives.orders import (
+    FORWARD,
     REVERSE,
     everywhere,
     is_tangent_differentiated,
@@ -21,6 +22,10 @@ from batch_rules.rules.derivatives.surrogates import (
     take_apart,
     widened,
 )
+
+# torch's tangent of `logcumsumexp` adds this to sums whose largest term is 1, or is still to come.
+_ADDED_TO_SUMS = 1e-13
+_NEGLIGIBLE = 1e-11
 
 
 def distances(length: int) -> Iterator[int]:
@@ -51,17 +56,20 @@ also_in_place("aten::cumprod_", "aten::cumprod", when=is_tangent_differentiated)
 take_apart("aten::linalg_vander", when=is_tangent_differentiated)
 
 
-def _is_beyond_finite_gradient(x: Tensor, dim: int) -> bool:
+def _may_be_wrong(x: Tensor, dim: int) -> bool:
     taken = modes(x)
-    if not (taken and x.numel()):
-        return False
-    return taken != [REVERSE] or not everywhere(lambda: x != -torch.inf)
+    if taken == [REVERSE]:
+        return not everywhere(lambda: x != -torch.inf)
+    if taken == [FORWARD] and x.is_floating_point() and x.numel() > 1:
+        limit = log(max(torch.finfo(x.dtype).eps, _NEGLIGIBLE) / _ADDED_TO_SUMS)
+        return not everywhere(lambda: x.amax(dim) - x.select(dim, 0) < limit)
+    return bool(taken)
 
 
-@derivatives_of("aten::logcumsumexp", when=_is_beyond_finite_gradient)
+@derivatives_of("aten::logcumsumexp", when=_may_be_wrong)
 def logcumsumexp(_: Tensor, x: Tensor, dim: int) -> Tensor:
     """torch's tangent underflows, and its gradient takes the logarithm of the cotangent."""
-    if not x.dim():
+    if x.numel() <= 1:
         return x
     x = x.movedim(dim, -1)
     peaks = constant(lambda x: x.real.cummax(-1).values.nan_to_num(), x)

@@ -79,20 +79,20 @@ def _reflectors(packed: Tensor, tau: Tensor) -> tuple[Tensor, Tensor]:
     return V, torch.linalg.solve_triangular(overlaps, scaled, upper=True, unitriangular=True)
 
 
-def _has_reflectors(packed: Tensor, tau: Tensor, *rest: Any) -> bool:
-    return tau.numel() > 0 and is_followed(packed, tau)
+def _are_reflectors_followed(packed: Tensor, tau: Tensor, *rest: Any) -> bool:
+    return is_followed(packed, tau)
 
 
-@derivatives_of("aten::linalg_householder_product", when=_has_reflectors)
+@derivatives_of("aten::linalg_householder_product", when=_are_reflectors_followed)
 def householder_product(_: Tensor, packed: Tensor, tau: Tensor) -> Tensor:
     V, W = _reflectors(packed, tau)
     return -V @ W[..., : packed.shape[-1]]
 
 
-take_apart("aten::orgqr", when=_has_reflectors)
+take_apart("aten::orgqr", when=_are_reflectors_followed)
 
 
-@derivatives_of("aten::ormqr", when=_has_reflectors)
+@derivatives_of("aten::ormqr", when=_are_reflectors_followed)
 def ormqr(
     _: Tensor, packed: Tensor, input2: Tensor, input3: Tensor, left: bool, transpose: bool
 ) -> Tensor:

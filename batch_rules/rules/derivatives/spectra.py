@@ -13,6 +13,7 @@ from batch_rules import internals
 from batch_rules.registry import precedes
 from batch_rules.rules.derivatives.orders import (
     at_higher_order,
+    can_divide_by,
     everywhere,
     is_tangent_differentiated,
     is_tangent_reversed,
@@ -94,7 +95,14 @@ def _is_nuclear_at_higher_order(A: Tensor, ord: str, *_: Any) -> bool:
     return ord == "nuc" and A.numel() > 0 and at_higher_order(A)
 
 
-@precedes("aten::linalg_matrix_norm.str_ord", when=_is_nuclear_at_higher_order)
+def _may_have_repeated_values(A: Tensor, ord: str, dim: list[int], *_: Any) -> bool:
+    if not _is_nuclear_at_higher_order(A, ord):
+        return False
+    S = constant(lambda A: torch.linalg.svdvals(A.movedim(dim, (-2, -1))), A)
+    return not can_divide_by(S[..., :-1] - S[..., 1:], S, len(modes(A)))
+
+
+@precedes("aten::linalg_matrix_norm.str_ord", when=_may_have_repeated_values)
 def nuclear_norm(stock: Stock, A: Tensor, *options: Any) -> Tensor:
     """torch differentiates the singular vectors, which have no derivative where values repeat."""
     return repaired(constant(stock, A, *options), _trace_of_root, A, options[1])

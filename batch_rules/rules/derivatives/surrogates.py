@@ -12,7 +12,11 @@ from torch import Tensor
 from batch_rules import internals
 from batch_rules.calling import Convention
 from batch_rules.registry import overload, precedes
-from batch_rules.rules.derivatives.internals import without_autocast, without_derivatives
+from batch_rules.rules.derivatives.internals import (
+    is_followed,
+    without_autocast,
+    without_derivatives,
+)
 from batch_rules.rules.derivatives.orders import everywhere
 from batch_rules.shapes import eager
 
@@ -46,7 +50,12 @@ def _run_parts(name: str, stock: Stock, *args: Any) -> Any:
 
 
 def also_in_place(name: str, out_of_place: str, when: Condition) -> None:
-    @precedes(name, when=when)
+    """Also under any vmap, whose loop over the lanes overwrites what a backward pass needs."""
+
+    def is_needed(*args: Any) -> bool:
+        return (internals.is_under_vmap() and is_followed(*args)) or when(*args)
+
+    @precedes(name, when=is_needed)
     def rule(stock: Stock, x: Tensor, *rest: Any) -> Tensor:
         result = eager(out_of_place)(x.clone(), *rest)
         fits = result.shape == x.shape and result.dtype == x.dtype
