@@ -86,6 +86,7 @@ def test_nested_vmaps_and_compile_give_the_loops_result(name):
     lanes = torch.stack([x, x + randn(*x.shape)])
     want = torch.stack([curvature(lane) for lane in lanes])
     assert_close(vmap(vmap(curvature), 1)(lanes.expand(3, *lanes.shape))[:, 0], want)
+    torch.compiler.reset()
     compiled = torch.compile(vmap(curvature), backend="aot_eager", fullgraph=True)
     assert_close(compiled(lanes), want)
 

@@ -98,6 +98,8 @@ def _is_nuclear_at_higher_order(A: Tensor, ord: str, *_: Any) -> bool:
 def _may_have_repeated_values(A: Tensor, ord: str, dim: list[int], *_: Any) -> bool:
     if not _is_nuclear_at_higher_order(A, ord):
         return False
+    if A.is_complex():  # torch's formula checks the phases, which it cannot under vmap
+        return True
     S = constant(lambda A: torch.linalg.svdvals(A.movedim(dim, (-2, -1))), A)
     return not can_divide_by(S[..., :-1] - S[..., 1:], S, len(modes(A)))
 
