@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from batch_rules.control_flow import internals, kernels, schedule
+from batch_rules.control_flow import following, internals, kernels, outer_lanes, schedule
 from batch_rules.control_flow.batch import Batch
-from batch_rules.control_flow.stops import Refused
+from batch_rules.control_flow.stops import OuterSplit, Refused
 
 # The lines that the outermost call has warned of. An inner call may be repeated for every lane.
 _warned_of: ContextVar[set[tuple[str, int]]] = ContextVar("warned_of")
@@ -37,7 +37,7 @@ def vmap(
     tensor([2., 3.])
     """
     torch.vmap(fn, in_dims, out_dims, randomness, chunk_size=chunk_size)  # checks the options
-    task = schedule.Task(fn, out_dims, randomness, _warn_once)
+    task = schedule.Task(fn, out_dims, randomness, chunk_size, _warn_once)
     warned_of: set[tuple[str, int]] = set()
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -46,8 +46,7 @@ def vmap(
         token = _warned_of.set(_warned_of.get(warned_of))
         try:
             with kernels.installed():
-                batch = Batch(size, dims, leaves, structure, kwargs)
-                return schedule.evaluate(task, batch, chunk_size)
+                return _evaluate(task, Batch(size, dims, leaves, structure, kwargs))
         finally:
             _warned_of.reset(token)
 
@@ -58,6 +57,21 @@ def vmap(
         return call(*args, **kwargs)
 
     return mapped
+
+
+def _evaluate(task: schedule.Task, batch: Batch) -> Any:
+    versions = batch.versions() if internals.depth() else None
+    try:
+        with following.a_call():
+            return schedule.evaluate(task, batch)
+    except OuterSplit as stop:
+        level = outer_lanes.reachable_level(batch)
+        if level is None or level < stop.level or batch.versions() != versions:
+            calls = following.in_progress.calls
+            if calls and stop.level <= calls[-1]:  # an outer call may be able to reach it
+                raise
+            raise RuntimeError(following.CANNOT_SPLIT) from None
+    return outer_lanes.over_outer_lanes(functools.partial(_evaluate, task), batch, level, vmap)
 
 
 def _warn_once(refusal: Refused) -> None:

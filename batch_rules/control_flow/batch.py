@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batch_rules.control_flow import internals
 from batch_rules.internals import tree_flatten, tree_unflatten
 
 
@@ -33,6 +34,10 @@ class Batch:
             elif isinstance(x, torch.nn.Module):
                 state = [*x.parameters(), *x.buffers()]
                 yield from (y for y in state if not torch.nn.parameter.is_lazy(y))
+
+    def versions(self) -> list[int | None]:
+        with internals.unobserved():
+            return [internals.version_of(x) for x in self.leaves if isinstance(x, Tensor)]
 
     def lane(self, lane: int) -> list[Any]:
         return self._map(lambda x, dim: x.select(dim, lane))

@@ -65,10 +65,17 @@ def version_of(tensor: Tensor) -> int | None:
 
 def are_writes_recorded() -> bool:
     """Whether forward mode, or a transform other than vmap, keeps its own account of a write."""
-    layers = _functorch.get_interpreter_stack() or ()
-    return torch.autograd.forward_ad._current_level >= 0 or any(
-        layer.key() != _functorch.TransformType.Vmap for layer in layers
-    )
+    return torch.autograd.forward_ad._current_level >= 0 or not has_only_vmaps_within(0)
+
+
+def depth() -> int:
+    """How many transforms are in force, which is also the level of the innermost."""
+    return len(_functorch.get_interpreter_stack() or ())
+
+
+def has_only_vmaps_within(level: int) -> bool:
+    layers = _functorch.get_interpreter_stack() or []
+    return all(layer.key() == _functorch.TransformType.Vmap for layer in layers[level:])
 
 
 def is_opaque(func: Callable[..., Any]) -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from batch_rules import internals, switch
-from batch_rules.control_flow.run import agreed_value, is_following
+from batch_rules.control_flow.following import agreed_value, is_following
 from batch_rules.registry import overload
 
 

@@ -74,8 +74,8 @@ def _join(names: Sequence[int], column: Sequence[Any], dim: int, are_lanes: bool
     for y in column:
         if not isinstance(y, Tensor):
             raise ValueError(
-                f"batch_rules.vmap: the function must only return Tensors, got type {type(y)}. "
-                "For an output that all lanes share, set out_dims to None."
+                f"vmap(fn, ...): `fn` must only return Tensors, got type {type(y)}. For an output "
+                "that all lanes share, set out_dims to None (refused by batch_rules)"
             )
     shapes = [y.shape if are_lanes else _without(y.shape, dim) for y in column]
     for name, shape in zip(names, shapes):

@@ -1,6 +1,5 @@
 """One attempt to run the function, vectorised, on a group of lanes."""
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -13,23 +12,18 @@ from batch_rules.control_flow.budget import Work
 from batch_rules.control_flow.buffers import Buffers, Kind, kind_of
 from batch_rules.control_flow.calls import Kwargs
 from batch_rules.control_flow.draws import Chance, Checkpoint
+from batch_rules.control_flow.following import as_list, in_progress
 from batch_rules.control_flow.refusals import refusal_behind, refusal_of_a_function
 from batch_rules.control_flow.rewrites import REWRITES
-from batch_rules.control_flow.stops import Apart, NeedsLanes, Split, Stop
-from batch_rules.control_flow.values import Lanes
+from batch_rules.control_flow.stops import Apart, NeedsLanes, Stop
 from batch_rules.control_flow.writes import Copies, Originals
 from batch_rules.internals import current_level
 
 # An empty batch is run as one lane of zeros, on which a `while` may never end.
 _MAX_READS_WITHOUT_LANES = 1000
-
-
-class _Active(threading.local):
-    def __init__(self) -> None:
-        self.runs: dict[int, Run] = {}  # by the level of their vmap
-
-
-_active = _Active()
+_STAND_INS = REWRITES | {Tensor.tolist: as_list}
+# In a loop over views of one batch, these would reach the memory of other lanes.
+_BEYOND_A_LANE = ("as_strided", "resize_", "set_")
 
 
 class Run(TorchFunctionMode):
@@ -54,7 +48,7 @@ class Run(TorchFunctionMode):
 
         def watched(*leaves: Any) -> Any:
             self._level = current_level()
-            _active.runs[self._level] = self
+            in_progress.runs[self._level] = self
             try:
                 if self._buffer_kinds:
                     self._buffers = Buffers(self._buffer_kinds, self.batch.size, self._level)
@@ -65,7 +59,7 @@ class Run(TorchFunctionMode):
                     self.abandon(refusal)
                 raise
             finally:
-                del _active.runs[self._level]
+                del in_progress.runs[self._level]
 
         watched.__name__ = internals.name_of(func)  # for torch's error messages
         mapped = torch.vmap(watched, tuple(self.batch.dims), out_dims, self._randomness)
@@ -96,7 +90,9 @@ class Run(TorchFunctionMode):
         self.reads += 1
         if not self.batch.size:
             if self.reads > _MAX_READS_WITHOUT_LANES:
-                raise RuntimeError("batch_rules.vmap cannot follow this loop in an empty batch")
+                raise RuntimeError(
+                    "vmap: an empty batch has no values to end this data-dependent loop"
+                )
         elif self._chance and self._chance.affects_this_call():
             self.abandon(Apart())
 
@@ -115,7 +111,8 @@ class Run(TorchFunctionMode):
         try:
             result = _STAND_INS.get(func, func)(*args, **kwargs)
         except Exception as error:
-            self._after_error(error, written, args, kwargs)
+            if not getattr(func, "__name__", "").startswith(_BEYOND_A_LANE):
+                self._after_error(error, written, args, kwargs)
             raise
         if type(result) is Tensor:
             self.work.calls += 1
@@ -156,38 +153,3 @@ class Run(TorchFunctionMode):
 
     def _has_lanes(self, tensor: Tensor) -> bool:
         return self._level in internals.batch_levels(tensor)
-
-
-def is_following() -> bool:
-    return bool(_active.runs) and not internals.is_tracing()
-
-
-def agreed_value(tensor: Tensor) -> Any:
-    """What every lane holds, as Python values. If they disagree, their run is abandoned."""
-    lanes = Lanes(tensor)
-    if lanes.is_empty:
-        raise RuntimeError("batch_rules.vmap cannot read a value from an empty batch")
-    for level in lanes.levels:
-        if level in _active.runs:
-            _active.runs[level].before_read()
-    if disagreement := lanes.first_disagreement():
-        level, keys = disagreement
-        if level not in _active.runs:
-            raise RuntimeError(
-                "vmap: the lanes of a torch.vmap disagree on a value that Python code needs, and "
-                "only batch_rules.vmap can split its lanes. Use it for that vmap too."
-            )
-        _active.runs[level].abandon(Split(keys))
-    return lanes.first()
-
-
-def _as_list(tensor: Tensor) -> Any:
-    """`tolist` reads memory without asking the dispatcher, so no kernel could answer it."""
-    return (
-        agreed_value(tensor)
-        if internals.batch_levels(tensor) and is_following()
-        else tensor.tolist()
-    )
-
-
-_STAND_INS = REWRITES | {Tensor.tolist: _as_list}

@@ -14,7 +14,14 @@ from batch_rules.control_flow.buffers import Kind
 from batch_rules.control_flow.draws import Checkpoint, SameDraws
 from batch_rules.control_flow.results import Part
 from batch_rules.control_flow.run import Run
-from batch_rules.control_flow.stops import InOrder, NeedsCopies, NeedsLanes, Refused, Split
+from batch_rules.control_flow.stops import (
+    InOrder,
+    NeedsCopies,
+    NeedsLanes,
+    OuterSplit,
+    Refused,
+    Split,
+)
 from batch_rules.control_flow.writes import Arguments, Copies, Originals
 
 
@@ -23,10 +30,12 @@ class Task:
     func: Callable[..., Any]
     out_dims: Any
     randomness: str
+    chunk_size: int | None
     report: Callable[[Refused], None]
 
 
-def evaluate(task: Task, batch: Batch, chunk_size: int | None) -> Any:
+def evaluate(task: Task, batch: Batch) -> Any:
+    chunk_size = task.chunk_size
     same = SameDraws() if task.randomness == "same" else None
     if chunk_size is None or batch.size <= chunk_size:
         parts = _Schedule(task, batch, same).parts()
@@ -93,6 +102,9 @@ class _Schedule:
         stop = run.stop
         if isinstance(stop, Refused):
             self._refusal = self._refusal or stop
+        if isinstance(stop, OuterSplit):
+            run.undo()
+            raise stop
         if writes.has_shared_write and lanes and (stop or run.reads):
             stop = InOrder()
         self._budget.charge(run.work, len(lanes), is_finished=stop is None)

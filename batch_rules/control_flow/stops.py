@@ -23,6 +23,14 @@ class Split(Stop):
         return list(by_key.values())
 
 
+class OuterSplit(Stop):
+    """The lanes of an enclosing `torch.vmap`, at this level, disagree."""
+
+    def __init__(self, level: int) -> None:
+        super().__init__()
+        self.level = level
+
+
 class Apart(Stop):
     """The lanes of this group must run one by one."""
 

@@ -45,8 +45,7 @@ class Originals:
         self.has_shared_write = False
         self._is_recorded = internals.are_writes_recorded()
         self._saved: dict[torch.UntypedStorage | None, list[_Saved]] = {}
-        leaves = [x for x in arguments.batch.leaves if isinstance(x, Tensor)]
-        self._versions = [(x, version_of(x)) for x in leaves]
+        self._versions = self.batch.versions()
 
     def before_write(self, target: Tensor, sources: Sequence[Tensor]) -> None:
         memory = memory_of(target)
@@ -67,8 +66,7 @@ class Originals:
             for saved in self._saved.values():
                 for each in saved:
                     each.restore()
-            is_intact = all(version_of(x) == version for x, version in self._versions)
-        if not is_intact:
+        if self.batch.versions() != self._versions:
             raise RuntimeError(
                 "batch_rules.vmap must run the function again, but it wrote to an argument in code "
                 "that cannot be watched, such as TorchScript, a hook or an autograd.Function. "

@@ -184,8 +184,33 @@ def test_nested_with_torch_vmap():
     assert_close(got, want)
 
 
+@pytest.mark.parametrize(
+    "outer", [[torch.vmap], [torch.vmap] * 2, [torch.vmap, vmap], [vmap, torch.vmap]]
+)
+@pytest.mark.parametrize("lanes", [1, 6])
+def test_the_lanes_of_an_outer_torch_vmap_may_disagree(outer, lanes):
+    x, got, want = X[:lanes], vmap(branching), loop(branching)
+    for mapping in outer:
+        x, got, want = torch.stack([x, -x.flip(0), x + 0.5]), mapping(got), loop(want)
+    assert_close(got(x), want(x))
+    assert_close(*(grad(lambda x, fn=fn: fn(x).sin().sum())(x) for fn in (got, want)))
+
+
+def test_an_outer_lane_meets_its_own_captured_tensor():
+    def nest(outer, inner):
+        return outer(lambda x, scale: inner(lambda y: branching(y) * scale)(x))
+
+    args = X.view(3, 2, 4), torch.tensor([1.0, 2.0, 3.0])
+    assert_close(nest(torch.vmap, vmap)(*args), nest(loop, loop)(*args))
+
+
+def test_an_outer_torch_vmap_is_out_of_reach_beyond_grad():
+    with pytest.raises(RuntimeError, match=r"Use batch_rules\.vmap for that vmap too"):
+        torch.vmap(summed(grad)(vmap(branching)))(torch.stack([X, -X]))
+
+
 def test_the_lanes_of_an_inner_torch_vmap_cannot_be_split():
-    with pytest.raises(RuntimeError, match=r"lanes of a torch\.vmap disagree"):
+    with pytest.raises(RuntimeError, match=r"lanes of a torch\.vmap take different paths"):
         vmap(lambda s: torch.vmap(branching)(X) * s)(N)
 
 
