@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch import vmap as torch_vmap
 
 from batch_rules.control_flow import following, internals, kernels, outer_lanes, schedule
 from batch_rules.control_flow.batch import Batch
@@ -36,7 +37,7 @@ def vmap(
     >>> vmap(lambda x: x.sqrt() if x > 0 else -x)(torch.tensor([4.0, -3.0]))
     tensor([2., 3.])
     """
-    torch.vmap(fn, in_dims, out_dims, randomness, chunk_size=chunk_size)  # checks the options
+    torch_vmap(fn, in_dims, out_dims, randomness, chunk_size=chunk_size)  # checks the options
     task = schedule.Task(fn, out_dims, randomness, chunk_size, _warn_once)
     warned_of: set[tuple[str, int]] = set()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,7 +21,13 @@ class Batch:
     kwargs: dict[str, Any]
 
     def call(self, func: Callable[..., Any], leaves: Sequence[Any]) -> Any:
-        return func(*tree_unflatten(leaves, self.structure), **self.kwargs)
+        args = leaves if self._is_flat else tree_unflatten(leaves, self.structure)
+        return func(*args, **self.kwargs)
+
+    @cached_property
+    def _is_flat(self) -> bool:
+        """A pytree costs more to rebuild than a small lane does to run."""
+        return self.structure.num_nodes == len(self.leaves) + 1
 
     def batched(self) -> list[tuple[Tensor, int]]:
         return [(x, dim) for x, dim in zip(self.leaves, self.dims) if dim is not None]
@@ -40,7 +47,7 @@ class Batch:
             return [internals.version_of(x) for x in self.leaves if isinstance(x, Tensor)]
 
     def lane(self, lane: int) -> list[Any]:
-        return self._map(lambda x, dim: x.select(dim, lane))
+        return [x if dim is None else x.select(dim, lane) for x, dim in zip(self.leaves, self.dims)]
 
     def view_of(self, start: int, size: int) -> "Batch":
         return replace(self, size=size, leaves=self._map(lambda x, dim: x.narrow(dim, start, size)))

@@ -8,11 +8,14 @@ from dataclasses import dataclass
 
 _PLAIN_CALL = 3.0
 _VECTORISED_CALL = 15.0
+_READ = 40.0
+_READ_OF_A_LANE = 0.5
 _ENTRY = 0.002
 _STARTING_A_RUN = 300.0
-# What may be spent beyond the loop's cost: a share of that, and enough for a small batch to split.
-_SHARE_OF_THE_LOOP = 0.5
+# What may be spent beyond the loop's cost: a share of that, or enough for a small batch to split.
+_SHARE_OF_THE_LOOP = 0.4
 _ALLOWANCE = 3000.0
+_SMALL_BATCH = 128  # in a larger one, a group is tried only if it has a chance to pay
 
 
 @dataclass
@@ -20,13 +23,15 @@ class Work:
     """What one lane of a run has done."""
 
     calls: int = 0
+    reads: int = 0
     entries: int = 0
 
     def in_a_loop(self, lanes: int) -> float:
-        return lanes * (max(self.calls, 1) * _PLAIN_CALL + self.entries * _ENTRY)
+        return lanes * ((1 + self.calls) * _PLAIN_CALL + self.entries * _ENTRY)
 
     def vectorised(self, lanes: int) -> float:
-        return _STARTING_A_RUN + self.calls * _VECTORISED_CALL + lanes * self.entries * _ENTRY
+        fixed = _STARTING_A_RUN + self.calls * _VECTORISED_CALL + self.reads * _READ
+        return fixed + lanes * (self.entries * _ENTRY + self.reads * _READ_OF_A_LANE)
 
 
 class Budget:
@@ -43,8 +48,11 @@ class Budget:
 
     def allows(self, lanes: int) -> bool:
         """Whether a run of so many lanes is affordable even if it is abandoned at its very end."""
-        limit = _SHARE_OF_THE_LOOP * self._longest.in_a_loop(self._size) + _ALLOWANCE
-        return self._wasted + self._longest.vectorised(lanes) <= limit
+        work = self._longest
+        if self._size > _SMALL_BATCH and work.vectorised(lanes) > 2 * work.in_a_loop(lanes):
+            return False
+        limit = max(_SHARE_OF_THE_LOOP * work.in_a_loop(self._size), _ALLOWANCE)
+        return self._wasted + work.vectorised(lanes) <= limit
 
     def is_worth_measuring(self) -> bool:
         """True at most once. Runs that stop early make the loop look cheaper than it is."""

@@ -23,7 +23,7 @@ class Checkpoint:
 
     def note(self, generator: Any) -> None:
         if isinstance(generator, Generator) and generator not in self._states:
-            with internals.on_plain_tensors():
+            with internals.unobserved(), internals.untransformed():
                 self._states[generator] = generator.get_state()
 
     def include(self, later: "Checkpoint") -> None:
@@ -37,11 +37,11 @@ class Checkpoint:
         return present
 
     def has_moved(self) -> bool:
-        with internals.on_plain_tensors():
+        with internals.unobserved(), internals.untransformed():
             return not all(g.get_state().equal(state) for g, state in self._states.items())
 
     def restore(self) -> None:
-        with internals.on_plain_tensors():
+        with internals.unobserved(), internals.untransformed():
             for generator, state in self._states.items():
                 generator.set_state(state)
 
@@ -84,21 +84,21 @@ class Chance:
     def __init__(self) -> None:
         self._random: WeakSet[torch.UntypedStorage] = WeakSet()
         self._before = Checkpoint()
-        self._has_random_operand = False
+        self._is_random = False
 
     def affects_this_call(self) -> bool:
-        return self._has_random_operand or self._before.has_moved()
+        return self._is_random or self._before.has_moved()
 
     def before_call(self, operands: Sequence[Tensor], kwargs: Kwargs) -> None:
+        """The generators matter only to a call that has no random operand."""
         self._before.note(kwargs.get("generator"))
-        self._has_random_operand = any(internals.memory_of(x) in self._random for x in operands)
+        was_random = self._is_random
+        self._is_random = any(internals.memory_of(x) in self._random for x in operands)
+        if was_random and not self._is_random:
+            self._before = self._before.now()
 
     def after_call(self, results: Sequence[Any]) -> None:
         tensors = tensors_in(results)
-        if not tensors:
-            return
-        if self._before.has_moved():
-            self._before = self._before.now()
-        elif not self._has_random_operand:
-            return
-        self._random.update(m for m in map(internals.memory_of, tensors) if m is not None)
+        if tensors and self.affects_this_call():
+            self._is_random = True  # so that the next call starts from a fresh state
+            self._random.update(m for m in map(internals.memory_of, tensors) if m is not None)

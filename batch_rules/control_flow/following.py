@@ -1,7 +1,7 @@
 """The calls and runs in progress in this thread, and reading a value on their behalf."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -42,9 +42,9 @@ def is_following() -> bool:
     return bool(in_progress.calls) and not internals.is_tracing()
 
 
-def agreed_value(tensor: Tensor) -> Any:
+def agreed_value(tensor: Tensor, convert: Callable[[Any], Any] | None = None) -> Any:
     """What every lane holds, as Python values. If they disagree, their run is abandoned."""
-    lanes, runs = Lanes(tensor), in_progress.runs
+    lanes, runs = Lanes(tensor, convert), in_progress.runs
     if lanes.is_empty:
         raise RuntimeError("vmap: an empty batch has no value for data-dependent control flow")
     for level in lanes.levels:
@@ -61,10 +61,3 @@ def agreed_value(tensor: Tensor) -> Any:
     if runs and max(runs) > in_progress.calls[-1]:
         runs[max(runs)].abandon(OuterSplit(level))
     raise OuterSplit(level)
-
-
-def as_list(tensor: Tensor) -> Any:
-    """`tolist` reads memory without asking the dispatcher, so no kernel could answer it."""
-    if internals.batch_levels(tensor) and is_following():
-        return agreed_value(tensor)
-    return tensor.tolist()

@@ -10,7 +10,13 @@ from torch import Tensor
 from batch_rules import internals
 
 try:
-    from torch._C import DisableTorchFunction, _functorch, _get_dispatch_mode, _TorchDispatchModeKey
+    from torch._C import (
+        DisableTorchFunction,
+        _DisableFuncTorch,
+        _functorch,
+        _get_dispatch_mode,
+        _TorchDispatchModeKey,
+    )
     from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
     process_inputs = internals.vmap_module._process_batched_inputs
@@ -21,6 +27,7 @@ except (ImportError, AttributeError) as error:
     raise ImportError(f"batch_rules does not know torch {torch.__version__}: {error}") from None
 
 unobserved = DisableTorchFunction
+untransformed = _DisableFuncTorch
 _TRACING_MODES = [getattr(_TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 
 
@@ -31,8 +38,16 @@ def on_plain_tensors() -> Iterator[None]:
         yield
 
 
+def flat_vmap(*args: Any) -> Any:
+    """`torch.vmap` on checked arguments. The rules replace it while they are on."""
+    internals.vmap_module.lazy_load_decompositions()
+    return internals.vmap_module._flat_vmap(*args)
+
+
 def is_tracing() -> bool:
-    return any(map(_get_dispatch_mode, _TRACING_MODES))
+    return bool(torch._C._len_torch_dispatch_stack()) and any(
+        map(_get_dispatch_mode, _TRACING_MODES)
+    )
 
 
 def batch_levels(tensor: Tensor) -> list[int]:

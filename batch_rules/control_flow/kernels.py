@@ -21,7 +21,7 @@ from batch_rules.registry import overload
 def _item(x: Tensor) -> Any:
     if x.numel() != 1:
         raise RuntimeError(f"only a tensor of one element has a value, and this has {x.numel()}")
-    return agreed_value(x.reshape(()))
+    return agreed_value(x.reshape(()) if x.dim() else x)
 
 
 def _is_nonzero(x: Tensor) -> bool:
@@ -51,7 +51,7 @@ _READERS: dict[str, Callable[..., Any]] = {
     "aten::narrow.Tensor": _narrow,
 }
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _calls_in_progress = 0
 _undo = ExitStack()
 
@@ -60,11 +60,11 @@ _undo = ExitStack()
 def installed() -> Iterator[None]:
     """The rules and these kernels are on until the last call, in any thread, has returned."""
     global _calls_in_progress, _undo
-    with _lock:
-        if not _calls_in_progress:
-            _undo = _register()
-        _calls_in_progress += 1
     try:
+        with _lock:
+            _calls_in_progress += 1
+            if _calls_in_progress == 1:
+                _undo = _register()
         yield
     finally:
         with _lock:

@@ -40,7 +40,7 @@ def _combine(names: Sequence[int], outputs: Sequence[Any], out_dims: Any, are_la
     """`names` has a lane of each output, for errors."""
     rows, structures = zip(*map(_flatten, outputs))
     for name, structure in zip(names, structures):
-        if structure != structures[0]:
+        if structure is not structures[0] and structure != structures[0]:
             raise _unstackable(names[0], _sketch(structures[0]), name, _sketch(structure))
     dims = _dims_of(outputs[0], structures[0], out_dims)
     leaves = [

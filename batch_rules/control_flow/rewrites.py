@@ -6,18 +6,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batch_rules.control_flow.following import agreed_value, is_following
 from batch_rules.control_flow.internals import batch_levels
 
 
-def _truth(x: Tensor) -> bool:
-    """Lanes need only agree on what a conversion keeps of their value."""
-    return bool(x != 0 if batch_levels(x) else x)
+def _number(method: Callable[[Tensor], Any], convert: Callable[[Any], Any]) -> Callable[..., Any]:
+    """Lanes need only agree on what the conversion keeps of their values."""
+
+    def read(x: Tensor) -> Any:
+        if x.numel() != 1 or not _can_follow(x):
+            return method(x)
+        return agreed_value(x.reshape(()) if x.dim() else x, convert)
+
+    return read
 
 
-def _integer(x: Tensor) -> int:
-    if batch_levels(x) and x.is_floating_point():
-        x = x.detach().trunc() + 0  # which makes 0.0 of -0.0
-    return int(x)
+def _as_list(x: Tensor) -> Any:
+    """`tolist` reads memory without asking the dispatcher, so no kernel could answer it."""
+    return agreed_value(x) if _can_follow(x) else x.tolist()
+
+
+def _can_follow(x: Tensor) -> bool:
+    return bool(batch_levels(x)) and is_following()
 
 
 def _assign(x: Tensor, index: Any, value: Any) -> None:
@@ -33,7 +43,8 @@ def _assign(x: Tensor, index: Any, value: Any) -> None:
 
 
 REWRITES: dict[Callable[..., Any], Callable[..., Any]] = {
-    Tensor.__bool__: _truth,
-    Tensor.__int__: _integer,
+    Tensor.__bool__: _number(Tensor.__bool__, bool),
+    Tensor.__int__: _number(Tensor.__int__, int),
+    Tensor.tolist: _as_list,
     Tensor.__setitem__: _assign,
 }

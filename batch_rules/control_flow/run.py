@@ -12,7 +12,7 @@ from batch_rules.control_flow.budget import Work
 from batch_rules.control_flow.buffers import Buffers, Kind, kind_of
 from batch_rules.control_flow.calls import Kwargs
 from batch_rules.control_flow.draws import Chance, Checkpoint
-from batch_rules.control_flow.following import as_list, in_progress
+from batch_rules.control_flow.following import in_progress
 from batch_rules.control_flow.refusals import refusal_behind, refusal_of_a_function
 from batch_rules.control_flow.rewrites import REWRITES
 from batch_rules.control_flow.stops import Apart, NeedsLanes, Stop
@@ -21,7 +21,6 @@ from batch_rules.internals import current_level
 
 # An empty batch is run as one lane of zeros, on which a `while` may never end.
 _MAX_READS_WITHOUT_LANES = 1000
-_STAND_INS = REWRITES | {Tensor.tolist: as_list}
 # In a loop over views of one batch, these would reach the memory of other lanes.
 _BEYOND_A_LANE = ("as_strided", "resize_", "set_")
 
@@ -35,7 +34,6 @@ class Run(TorchFunctionMode):
         super().__init__()
         self.batch, self.writes, self._randomness = writes.batch, writes, randomness
         self.work = Work()
-        self.reads = 0
         self.stop: Stop | None = None
         self.checkpoint = None if randomness == "error" else Checkpoint()
         self._chance = Chance() if randomness == "different" else None
@@ -46,14 +44,14 @@ class Run(TorchFunctionMode):
     def attempt(self, func: Callable[..., Any], out_dims: Any) -> Any:
         """The result of `torch.vmap`, which means nothing if `stop` has been set."""
 
-        def watched(*leaves: Any) -> Any:
+        def watched(*args: Any) -> Any:
             self._level = current_level()
             in_progress.runs[self._level] = self
             try:
                 if self._buffer_kinds:
                     self._buffers = Buffers(self._buffer_kinds, self.batch.size, self._level)
                 with self:
-                    return self.batch.call(func, leaves)
+                    return func(*args, **self.batch.kwargs)
             except RuntimeError as error:
                 if self.batch.size and (refusal := refusal_of_a_function(error)):
                     self.abandon(refusal)
@@ -62,9 +60,10 @@ class Run(TorchFunctionMode):
                 del in_progress.runs[self._level]
 
         watched.__name__ = internals.name_of(func)  # for torch's error messages
-        mapped = torch.vmap(watched, tuple(self.batch.dims), out_dims, self._randomness)
+        batch = self.batch
+        inputs = batch.size, batch.dims, batch.leaves, batch.structure
         try:
-            return mapped(*self.batch.leaves)
+            return internals.flat_vmap(watched, *inputs, out_dims, self._randomness)
         except Stop:
             if self.stop is None:  # it is meant for an outer run
                 self.undo()
@@ -87,9 +86,9 @@ class Run(TorchFunctionMode):
     def before_read(self) -> None:
         if self.stop:
             raise self.stop
-        self.reads += 1
+        self.work.reads += 1
         if not self.batch.size:
-            if self.reads > _MAX_READS_WITHOUT_LANES:
+            if self.work.reads > _MAX_READS_WITHOUT_LANES:
                 raise RuntimeError(
                     "vmap: an empty batch has no values to end this data-dependent loop"
                 )
@@ -109,7 +108,7 @@ class Run(TorchFunctionMode):
             with internals.unobserved():
                 self._chance.before_call(calls.operands(args, kwargs), kwargs)
         try:
-            result = _STAND_INS.get(func, func)(*args, **kwargs)
+            result = REWRITES.get(func, func)(*args, **kwargs)
         except Exception as error:
             if not getattr(func, "__name__", "").startswith(_BEYOND_A_LANE):
                 self._after_error(error, written, args, kwargs)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch import vmap as torch_vmap
 
 from batch_rules.control_flow import results
 from batch_rules.control_flow.batch import Batch
@@ -105,7 +106,7 @@ class _Schedule:
         if isinstance(stop, OuterSplit):
             run.undo()
             raise stop
-        if writes.has_shared_write and lanes and (stop or run.reads):
+        if writes.has_shared_write and lanes and (stop or run.work.reads):
             stop = InOrder()
         self._budget.charge(run.work, len(lanes), is_finished=stop is None)
         if stop is None:
@@ -153,7 +154,7 @@ class _Schedule:
             return ()
 
         for lane in lanes:
-            torch.vmap(run, randomness="error")(torch.zeros(1), lane=lane)
+            torch_vmap(run, randomness="error")(torch.zeros(1), lane=lane)
 
     def _numbered(self, lanes: Sequence[int]) -> Sequence[int]:
         """As the caller counts them, across chunks."""
