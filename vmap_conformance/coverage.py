@@ -44,11 +44,12 @@ class Reach(NamedTuple):
 class Coverage:
     functions: dict[str, dict[str, bool]]  # by namespace and name, whether a sample calls it
     overloads: dict[str, tuple[str, bool]]  # its support, and whether it got a batched tensor
+    unreached_rules: dict[str, str]  # why, for each overload that has a rule and was not reached
     lost: list[str]  # ops and checks whose process died, so that their reach is unknown
 
     def to_json(self) -> str:
         overloads = {k: {"support": s, "reached": r} for k, (s, r) in self.overloads.items()}
-        return json.dumps({"functions": self.functions, "overloads": overloads, "lost": self.lost})
+        return json.dumps({**vars(self), "overloads": overloads})
 
     def __str__(self) -> str:
         counts = Counter(self.overloads.values())
@@ -59,6 +60,8 @@ class Coverage:
             reached = counts[kind, True]
             lines.append(f"  {kind}: {reached}/{reached + counts[kind, False]}")
         lines += [f"Not counted, since the process died: {', '.join(self.lost)}"] * bool(self.lost)
+        lines += ["", "Rules that are not reached"]
+        lines += [f"  {name:<64} {why}" for name, why in self.unreached_rules.items()]
         for namespace, found in self.functions.items():
             missed = " ".join(name for name, is_reached in found.items() if not is_reached)
             text = fill(missed, 100, initial_indent="  ", subsequent_indent="  ")
@@ -85,7 +88,13 @@ def measure(session: Session, ops: Sequence[str]) -> Coverage:
         for namespace in NAMESPACES
     }
     overloads = {name: (kind, name in reach.overloads) for name, kind in support.items()}
-    return Coverage(functions, overloads, lost)
+    device = session.options.device
+    unreached = {
+        name: "no sample calls it" if dispatch.runs_on(name, device) else f"no {device} kernel"
+        for name, found in overloads.items()
+        if found == ("rule", False)
+    }
+    return Coverage(functions, overloads, unreached, lost)
 
 
 def _public(namespace: str) -> dict[str, Any]:

@@ -1,8 +1,13 @@
 """The default sweep catches every deliberately wrong rule, and passes its correct twin."""
 
+import json
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
-from tests.planted.rules import PLANTED
+from tests.planted import PLANTED
 from vmap_conformance.records.options import Options
 from vmap_conformance.records.result import Status
 from vmap_conformance.records.store import SHIPPED, Store
@@ -11,19 +16,21 @@ pytestmark = pytest.mark.xdist_group("planted")
 each_plant = pytest.mark.parametrize("plant", PLANTED, ids=lambda plant: plant.fault)
 
 
-def sweep(shell, module, checks):
-    ops = ",".join(plant.op for plant in PLANTED)
-    return shell.results("--import", module, "--ops", ops, "--checks", checks, "-n", 0)
+def sweep(form):
+    command = [sys.executable, "-m", "tests.planted.sweep", form]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return {(found["op"], found["check"]): found for found in json.loads(done.stdout)}
 
 
 @pytest.fixture(scope="module")
-def wrong(module_shell):
-    return sweep(module_shell, "tests.planted.wrong", ",".join({p.check for p in PLANTED}))
+def wrong():
+    return sweep("wrong")
 
 
 @pytest.fixture(scope="module")
-def right(module_shell):
-    return sweep(module_shell, "tests.planted.right", "vmap*,grad_vmap")
+def right():
+    return sweep("right")
 
 
 def test_there_are_enough():
@@ -37,9 +44,9 @@ def test_wrong_rule_is_caught(wrong, plant):
 
 @each_plant
 def test_correct_twin_passes(right, plant):
-    assert right[plant.op, plant.check]["status"] in ("pass", "fallback")
     store = Store(SHIPPED)
     stock = store.read(store.nearest(Options().target()))
+    assert right[plant.op, plant.check]["status"] in ("pass", "fallback")
     faults = [
         key for key, r in right.items() if key[0] == plant.op and Status(r["status"]).is_fault
     ]

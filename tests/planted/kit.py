@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.utils._pytree import tree_leaves, tree_map
 
 LIBRARY = torch.library.Library("aten", "IMPL")
+FRONT = "FuncTorchDynamicLayerFrontMode"
 
 
 class Arg(NamedTuple):
@@ -50,6 +52,11 @@ def planted(fault, op, check="vmap", overload=None, key="FuncTorchBatched"):
     return register
 
 
+def planted_before_autograd(fault, op, check="vmap", overload=None):
+    """The rule takes `wrong`, torch's kernel, and the arguments as one lane sees them."""
+    return planted(fault, op, check, overload, FRONT)
+
+
 def randomness():
     return retrieve_current_functorch_interpreter().randomness()
 
@@ -76,6 +83,13 @@ def install(plant, wrong):
             return args[0]
         return output if dim is None else _functorch._add_batch_dim(output, dim, level)
 
+    def front_kernel(keyset, *args, **kwargs):
+        return plant.rule(wrong, partial(stock.call_boxed, keyset), *args, **kwargs)
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about replacing torch's kernel
-        LIBRARY.impl(op, kernel, plant.key, allow_override=True)
+        if plant.key == FRONT:
+            stock = torch.library.get_kernel(op, FRONT)
+            LIBRARY.impl(op, front_kernel, FRONT, with_keyset=True, allow_override=True)
+        else:
+            LIBRARY.impl(op, kernel, plant.key, allow_override=True)

@@ -5,9 +5,8 @@ import math
 import torch
 from torch._C._functorch import is_batchedtensor
 
-from tests.planted.kit import PLANTED, Arg, planted, randomness
+from tests.planted.kit import Arg, planted, randomness
 
-__all__ = ["PLANTED"]
 aten = torch.ops.aten
 RANDOM = {"check": "vmap_random", "key": "FuncTorchVmapMode"}
 
@@ -227,41 +226,3 @@ def randn_like(wrong, x, **options):
 def randint_like(wrong, x, high, **options):
     mode = "different" if wrong and randomness() == "error" else randomness()
     return drawn(lambda t: aten.randint_like(t, high, **options), x, mode)
-
-
-@planted("NaN leaks out of its lane", "erfc", "vmap_values")
-def erfc(wrong, x):
-    y = x.front.erfc()
-    return (y + 0 * x.front.sum(0) if wrong else y), 0
-
-
-@planted("an index reaches into the next lane", "take", "vmap_values")
-def take(wrong, x, index):
-    if not wrong:
-        lanes = [torch.take(*lane) for lane in zip(x.front, index.front)]
-        return (torch.stack(lanes) if lanes else x.data.new_empty(index.front.shape)), 0
-    starts = torch.arange(x.size).reshape(-1, *[1] * index.rank) * math.prod(x.front.shape[1:])
-    return x.front.flatten()[index.front + starts], 0
-
-
-@planted("a lane is taken to be contiguous", "cos", "vmap_strides")
-def cos(wrong, x):
-    y = x.front.cos()
-    return (y.as_strided(y.shape, y.contiguous().stride()) if wrong and x.dim == 0 else y), 0
-
-
-@planted("the result cannot be viewed", "tan", "vmap_strides")
-def tan(wrong, x):
-    y = x.front.tan()
-    return (y.mT.contiguous().mT if wrong and x.rank > 1 else y), 0
-
-
-@planted("a value on its bound falls outside", "nn.functional.threshold", overload="threshold")
-def threshold(wrong, x, bound, value):
-    y = aten.threshold(x.data, bound, value)
-    return (x.data.where(x.data == bound, y) if wrong else y), x.dim
-
-
-@planted("operands that coincide count as different", "ge", overload="ge.Tensor")
-def ge(wrong, x, y):
-    return (torch.gt if wrong else torch.ge)(*aligned(x, y)), 0

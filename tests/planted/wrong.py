@@ -1,7 +1,7 @@
 """Installs the wrong form of every planted rule."""
 
+from tests.planted import PLANTED
 from tests.planted.kit import install
-from tests.planted.rules import PLANTED
 
 for plant in PLANTED:
     install(plant, wrong=True)

@@ -67,6 +67,7 @@ def _out_dim_at_most(limit: int) -> Twist:
     return twist
 
 
+as_many_lanes_as_rows, as_many_lanes_as_columns = _as_many_lanes_as(0), _as_many_lanes_as(-1)
 out_dim_second, out_dim_last = _out_dim_at_most(1), _out_dim_at_most(64)
 
 
@@ -83,7 +84,7 @@ def chunked(sample: Sample, layout: Layout) -> Layout | None:
 
 
 PLACEMENTS: tuple[Placement, ...] = (first, middle, last, rising, falling)
-SIZES: tuple[Twist, ...] = (plain, one_lane, _as_many_lanes_as(0), _as_many_lanes_as(-1))
+SIZES: tuple[Twist, ...] = (plain, one_lane, as_many_lanes_as_rows, as_many_lanes_as_columns)
 TWISTS = (*SIZES, out_dim_last, out_dim_second, gapped, reversed_in_memory, chunked)
 
 
@@ -148,7 +149,7 @@ def spread(
     for index, subset in enumerate(subsets(richest[0])):
         alike = [s for s in richest[:20] if subset in subsets(s)]
         # With one tensor batched, the twists add little to what they show with all batched.
-        wanted = twists if index == 0 else [t for t in twists if t is one_lane]
+        wanted = twists if index == 0 else [t for t in twists if t in (one_lane, out_dim_second)]
         placements = PLACEMENTS if len(subset) > 1 else PLACEMENTS[:3]
         for placement in placements if index == 0 or everywhere else [first]:
             if (subset, placement) not in met:

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from vmap_conformance.batching import spread as kinds
 from vmap_conformance.batching.spread import place, spread, subsets
@@ -23,6 +24,8 @@ def build(case: Case, setting: Setting, promise: Promise = Promise.EQUALS) -> Tr
 
 def empty_cases(pool: Pool) -> Iterator[Case]:
     samples = pool.some(pool.own, 12) + pool.some(pool.derived, 8)
+    odd = (*derived.DEGENERATE, derived.ambiguous_ranks)
+    samples += [s for s in pool.derived if derived.is_made_by(s, odd) and s not in samples]
     for sample, layout in spread(samples, [kinds.plain], thorough=pool.thorough):
         yield Case(sample, (replace(layout, size=0),))
 
@@ -98,7 +101,10 @@ def _runs(sample: Sample) -> bool:
 
 def dtype_cases(pool: Pool) -> Iterator[Case]:
     mixed = pool.derive(pool.own, [derived.mixed_dtypes], _is_safe_to_call, per_kind=3)
-    for sample in mixed:
+    degenerate = [
+        sample for sample in pool.derived if derived.is_made_by(sample, derived.DEGENERATE)
+    ][:1]
+    for sample in chain(mixed, pool.derive(degenerate, [derived.mixed_dtypes], _is_safe_to_call)):
         everything, *parts = subsets(sample)
         for subset in [everything, *parts[:4]]:
             yield Case(sample, (place(sample, subset, size=2),))

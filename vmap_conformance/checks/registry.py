@@ -4,6 +4,7 @@ from functools import cache, partial
 
 from vmap_conformance.checks import batched, randomness, stack_cases, strides, values
 from vmap_conformance.checks.case import Check
+from vmap_conformance.checks.derivative_cases import in_place_cases
 from vmap_conformance.checks.stack import Stack
 from vmap_conformance.records.check_names import steps_of
 
@@ -23,9 +24,7 @@ _SPECIAL = {
     "vmap_dtypes": batched.DTYPES,
     "vmap_values": values.VALUES,
     "vmap_strides": strides.STRIDES,
-    "vmap_jvp_inplace": Check(
-        stack_cases.in_place_cases, Stack(("vmap", "jvp")).build, "no-inplace-variant"
-    ),
+    "vmap_jvp_inplace": Check(in_place_cases, Stack(("vmap", "jvp")).build, "no-inplace-variant"),
     # These ask only whether vmap changes a derivative. `grad` and `jvp` ask whether it is right.
     "vmap_grad": _stack("vmap_grad", projects_batches=False),
     "vmap_jvp": _stack("vmap_jvp", projects_batches=False),

@@ -48,7 +48,8 @@ def compiles(call: Any) -> bool:
         with running_eagerly():
             call()
     finally:
-        sys.setprofile(profiler)
+        # cProfile is no callable, and must be switched on again by its own method.
+        profiler.enable() if hasattr(profiler, "enable") else sys.setprofile(profiler)
     return bool(entries)
 
 

@@ -66,6 +66,12 @@ def batching_support(name: str) -> str:
     return "fallback" if _can_loop_over(_operator(name)._schema) else "nothing"
 
 
+def runs_on(name: str, device: str) -> bool:
+    key = private("torch._C", "_dispatch_key_for_device")(torch.device(device).type)
+    composite = ("CompositeImplicitAutograd", "CompositeExplicitAutograd")
+    return any(_has_kernel(name, k) for k in (key, *composite, f"{composite[1]}NonFunctional"))
+
+
 def _can_loop_over(schema: Any) -> bool:
     """The fallback takes no lists, returns only tensors, and knows no aliasing but in place."""
     types = [str(argument.type) for argument in schema.arguments]
@@ -80,15 +86,26 @@ def _can_loop_over(schema: Any) -> bool:
 
 @contextmanager
 def noting_batched_calls(note: Callable[[str], None]) -> Iterator[None]:
-    """Calls `note` with each overload that gets a batched tensor, and then runs it as before."""
+    """Calls `note` with each overload that gets a batched tensor, and then runs it as before.
+
+    One that takes no tensor, as `rand`, is noted when it is called inside vmap.
+    """
     library = torch.library.Library("aten", "IMPL")
 
     def watch(name: str, key: str) -> None:
         stock = torch.library.get_kernel(_operator(name), key)
 
+        types = [str(argument.type) for argument in _operator(name)._schema.arguments]
+        takes_no_tensor = not any("Tensor" in kind for kind in types)
+
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            if keys.has(getattr(torch.DispatchKey, _BATCHED)):
+            if keys.has(getattr(torch.DispatchKey, _BATCHED)) or takes_no_tensor:
                 note(name)
+            # A number that stood for a tensor arrives unwrapped, and cannot be passed on so.
+            args = tuple(
+                torch.tensor(x) if kind == "Tensor" and isinstance(x, int | float | complex) else x
+                for x, kind in zip(args, types)
+            )
             return stock.call_boxed(keys, *args, **kwargs)
 
         library.impl(_operator(name), kernel, key, with_keyset=True, allow_override=True)

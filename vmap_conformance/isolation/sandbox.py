@@ -9,7 +9,7 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -47,9 +47,15 @@ class Sandbox:
     Where a fork makes it cheap, a fault counts only if a child that ran no other op shows it.
     """
 
-    def __init__(self, session: Session, make_session: Callable[[], Session]) -> None:
-        """`make_session` must pickle: a spawned child calls it to get its own."""
+    def __init__(
+        self, session: Session, make_session: Callable[[], Session], faulty: Container[str] = ()
+    ) -> None:
+        """`make_session` must pickle: a spawned child calls it to get its own.
+
+        The ops in `faulty` start in a new child, which saves running them twice.
+        """
         self._session = session
+        self._faulty = faulty
         self._forks = _start_method(session.options.device) == "fork"
         self._context: Any = multiprocessing.get_context("fork" if self._forks else "spawn")
         self._source = session if self._forks else make_session
@@ -107,7 +113,7 @@ class Sandbox:
 
     def _turn_to(self, op: str) -> None:
         self._earlier_ops += self._child is not None
-        if self._forks and self._earlier_ops >= _OPS_PER_FORK:
+        if self._forks and (self._earlier_ops >= _OPS_PER_FORK or op in self._faulty):
             self.close()
         if self._forks and self._op:
             _warm_up_once()

@@ -11,8 +11,10 @@ from vmap_conformance.judge.compare import difference_in_form, differing, entrie
 from vmap_conformance.judge.differences import FiniteDifferences
 from vmap_conformance.judge.dispute import About, Dispute
 from vmap_conformance.judge.ruling import tolerance_of
+from vmap_conformance.ops.quirks import Trait
 
 _FAR_NEARER = 50
+_MAX_COLUMNS = 2000  # of a gradient by finite differences, each of which takes two calls
 
 
 def is_spread_nan(dispute: Dispute) -> Tensor | bool:
@@ -99,12 +101,8 @@ def is_under_no_grad(dispute: Dispute) -> Tensor | bool:
 
 def is_autograd_wrong(dispute: Dispute) -> Tensor | bool:
     references = dispute.references
-    if dispute.trial.promise is Promise.EQUALS and dispute.trial.uses_forward_mode:
-        # A rule may mend a forward formula, which the loop still has wrong.
-        other = references.by_reverse_mode
-        if other.error or difference_in_form(dispute.answer.value, other.value):
-            return False
-        return ~differing(dispute.answer.value, other.value, tolerance_of(dispute.trial))
+    if dispute.trial.promise is Promise.EQUALS and dispute.trial.order:
+        return _is_mended_under_vmap(dispute)
     if references.differences is None:
         return False
     differences = references.differences_as_reverse_mode
@@ -117,6 +115,24 @@ def is_autograd_wrong(dispute: Dispute) -> Tensor | bool:
     gaps = [(side - differences.values).abs() for side in (dispute.got, dispute.want)]
     sides_with_transform |= (_FAR_NEARER * gaps[0] < gaps[1]) & gaps[1].isfinite()
     return sides_with_transform | differences.contradict(dispute.want)
+
+
+def _is_mended_under_vmap(dispute: Dispute) -> Tensor:
+    """A rule may mend a formula that the loop still has wrong."""
+    trial, mended = dispute.trial, torch.zeros_like(dispute.open)
+    other = dispute.references.by_reverse_mode if trial.uses_forward_mode else None
+    if other and not (other.error or difference_in_form(dispute.answer.value, other.value)):
+        mended = ~differing(dispute.answer.value, other.value, tolerance_of(trial))
+    may_differ = dispute.sample.op.traits & (Trait.OWN_DERIVATIVE | Trait.MAY_STOP_GRADIENTS)
+    columns = sum(trial.inputs[i].numel() for i in dispute.case.wrt)
+    is_affordable = trial.order == 1 and (trial.uses_forward_mode or columns <= _MAX_COLUMNS)
+    if (dispute.open & ~mended).any() and is_affordable and not may_differ:
+        differences = FiniteDifferences(trial)
+        if differences.answer.entries_like(dispute.got) is not None:
+            sides_with_vmap = dispute.open & differences.agree_with(dispute.got)
+            if sides_with_vmap.any():
+                mended |= sides_with_vmap & differences.contradict(dispute.want)
+    return mended
 
 
 def are_differences_unsure(dispute: Dispute) -> Tensor:

@@ -14,7 +14,7 @@ from vmap_conformance.judge.compare import entries, tolerance_for
 from vmap_conformance.judge.nearby import nearby
 from vmap_conformance.ops.tensors import in_double, largest
 from vmap_conformance.samples.sample import Sample
-from vmap_conformance.transforms.forms import replaced
+from vmap_conformance.transforms.forms import Fn, along, onto, replaced
 from vmap_conformance.transforms.steps import Form
 from vmap_conformance.transforms.widening import widened_throughout
 
@@ -44,6 +44,28 @@ def _way_to_double(sample: Sample) -> tuple[bool, torch.dtype]:
     return False, precision
 
 
+def _once_for_each_point(forms: list[Form]) -> list[Form]:
+    """Nested differences of a projection meet most of their points several times."""
+    functions = [form.func for form in forms]
+    if onto not in functions or along not in functions:
+        return forms
+    at = functions.index(onto)
+    return [*forms[:at], partial(_remembering), *forms[at:]]
+
+
+def _remembering(fn: Fn) -> Fn:
+    """The last argument says where the point is; the others are told apart by identity."""
+    known: dict[tuple[object, ...], tuple[object, object]] = {}
+
+    def run(*args: Tensor) -> object:
+        key = (*map(id, args[:-1]), *args[-1].tolist())
+        if key not in known:
+            known[key] = fn(*args), args  # while the arguments are held, their ids stay theirs
+        return known[key][0]
+
+    return run
+
+
 class FiniteDifferences:
     """Always in float64. `around_op` are further layers to put right around the op."""
 
@@ -59,7 +81,7 @@ class FiniteDifferences:
 
     @cached_property
     def answer(self) -> Answer:
-        return ask_reference(self._trial, self.forms(), self._inputs)
+        return self._estimate(self._inputs, self._step)
 
     @cached_property
     def values(self) -> Tensor:
@@ -170,9 +192,14 @@ class FiniteDifferences:
 
     def _run(self, inputs: Sequence[Tensor], step: float, mean: bool = False) -> Tensor:
         """NaN where the op raises."""
-        forms = [*self._trial.numeric_forms(step=step, mean=mean), *self._around_op]
-        found = ask_reference(self._trial, forms, inputs).entries_like(self.values)
+        found = self._estimate(inputs, step, mean).entries_like(self.values)
         return torch.full_like(self.values, torch.nan) if found is None else found
+
+    def _estimate(self, inputs: Sequence[Tensor], step: float, mean: bool = False) -> Answer:
+        forms = [*self._trial.numeric_forms(step=step, mean=mean), *self._around_op]
+        if self._order == self._trial.order and (self._order > 1 or not step):
+            forms = _once_for_each_point(forms)
+        return ask_reference(self._trial, forms, inputs)
 
     @cached_property
     def _rounding(self) -> Tensor:

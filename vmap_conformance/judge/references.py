@@ -16,6 +16,7 @@ from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import preserved_torch_rng
 from vmap_conformance.ops.tensors import copy_with_storage, in_double, in_precision, largest
 from vmap_conformance.transforms import forms
+from vmap_conformance.transforms.steps import Form
 from vmap_conformance.transforms.stopped import holding_constants
 
 Loops = dict[Hashable, Answer]  # the plain references of one sample, by `Trial.loop_key`
@@ -56,6 +57,17 @@ class References:
             for form in self._trial.reference_forms()
         ]
         return ask_reference(self._trial, layers)
+
+    @cached_property
+    def by_forward_mode(self) -> Answer:
+        """The same, with one derivative taken by plain forward mode."""
+
+        def forward(form: Form) -> Form:
+            if form.func is forms.autograd_jacobian:
+                return partial(forms.forward_ad_jacobian, **form.keywords)
+            return partial(form, jvp=forms.forward_ad_jvp) if "jvp" in form.keywords else form
+
+        return ask_reference(self._trial, [*map(forward, self._trial.reference_forms())])
 
     @cached_property
     def on_zeros(self) -> Answer:

@@ -6,8 +6,15 @@ import torch
 from torch import Tensor
 
 from vmap_conformance.judge.answer import ask_transform
-from vmap_conformance.judge.compare import entries, is_exact, largest_in_leaf
+from vmap_conformance.judge.compare import (
+    difference_in_form,
+    differing,
+    entries,
+    is_exact,
+    largest_in_leaf,
+)
 from vmap_conformance.judge.dispute import About, Dispute
+from vmap_conformance.judge.ruling import tolerance_of
 from vmap_conformance.ops.tensors import is_inexact, largest
 
 _NUDGES = 8  # nudges this small often round alike, and so leave a tie as it was
@@ -25,13 +32,31 @@ def is_ill_conditioned(dispute: Dispute) -> Tensor | bool:
     if dispute.sample.derivation == "ties" and not dispute.trial.order:
         return _is_within_scatter(dispute) & ~is_exact(dispute.wanted)  # or which index wins
     if dispute.about is About.REFERENCE:
-        return _is_within_scatter(dispute)
+        return _is_within_scatter(dispute) & _may_take_either_side(dispute)
     # Nudges would also excuse a formula that is wrong only at an exact zero. Finite differences
     # see through that, so they yield only where the same formula is right in float64.
     in_double = dispute.got_in_other_precision if references.has_narrow_inputs else None
     if in_double is None or references.differences is None:
         return False
     return ~references.differences.contradict(in_double) & _is_within_scatter(dispute)
+
+
+def _may_take_either_side(dispute: Dispute) -> Tensor | bool:
+    """Exactly on an edge, a first derivative must be the one that plain autograd picks there.
+
+    Its two modes may pick differently, so a tangent may follow either.
+    """
+    trial = dispute.trial
+    if dispute.sample.derivation != "edges" or trial.order != 1 or dispute.case.layouts:
+        return True
+    if not trial.uses_forward_mode:
+        return False
+    forward = dispute.references.by_forward_mode
+    if forward.error or difference_in_form(dispute.answer.value, forward.value):
+        return False
+    return ~differing(
+        dispute.answer.value, forward.value, tolerance_of(trial), dispute.case.projected
+    )
 
 
 def _is_within_scatter(dispute: Dispute) -> Tensor:

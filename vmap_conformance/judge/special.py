@@ -18,10 +18,12 @@ def is_overflow_in_its_own_lane(dispute: Dispute) -> Tensor | bool:
     overflows = ~dispute.want.isfinite()
     if not 1e4 < abs(special.value) < torch.inf:
         return _own_lane(dispute) & overflows & ~dispute.got.isfinite()
-    # Beside the largest finite value, the rest of its lane is lost in the rounding.
+    # Where the largest finite value reaches the result, the rest of its lane is lost in rounding.
+    own = _own_lane(dispute)
+    reach = min(abs(special.value), float(dispute.want[own].abs().nan_to_num(torch.inf).max()))
     eps = torch.finfo(dispute.trial.precision).eps
-    is_absorbed = (dispute.gap <= eps * abs(special.value)) & isinstance(special.value, float)
-    return _own_lane(dispute) & (overflows | is_absorbed)
+    is_absorbed = (dispute.gap <= eps * reach) & isinstance(special.value, float)
+    return own & (overflows | is_absorbed)
 
 
 def _own_lane(dispute: Dispute) -> Tensor:

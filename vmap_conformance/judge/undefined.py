@@ -10,6 +10,7 @@ from torch import Tensor
 from vmap_conformance.samples.sample import Sample
 
 aten = torch.ops.aten
+_INDEX_PUTS = (aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
 
 
 def writes_collide(sample: Sample) -> bool:
@@ -47,6 +48,6 @@ def _writes_per_entry(kernel: Any, args: tuple[Any, ...]) -> Tensor:
             return (0 * ones(x)).index_add(dim, index, ones(src))
         case (x, index, src) if kernel in (aten.put.default, aten.put_.default):
             return (0 * ones(x)).put(index, ones(src), accumulate=True)
-        case (x, indices, src) if kernel in (aten.index_put.default, aten.index_put_.default):
+        case (x, indices, src) if kernel in _INDEX_PUTS:
             return aten.index_put(0 * ones(x), indices, ones(src), True)
     return torch.empty(0)

@@ -23,8 +23,10 @@ Catalog = dict[str, Callable[[str, str], Op]]
 def torch_catalog() -> Catalog:
     # Imported late, because OpInfos take seconds to import.
     from vmap_conformance.ops.extra_opinfos import EXTRA_OPINFOS
+    from vmap_conformance.ops.overload_opinfos import OVERLOAD_OPINFOS
 
-    return {info.full_name: partial(from_opinfo, info) for info in EXTRA_OPINFOS + torch_opinfos()}
+    infos = EXTRA_OPINFOS + OVERLOAD_OPINFOS + torch_opinfos()
+    return {info.full_name: partial(from_opinfo, info) for info in infos}
 
 
 def own_catalog(entries: Any) -> Catalog:

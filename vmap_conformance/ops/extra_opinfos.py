@@ -1,9 +1,7 @@
 """OpInfos for what torch's list lacks or samples thinly, in the same form as torch's."""
 
-from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,11 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.testing import make_tensor
 
-from vmap_conformance.internals.opinfo_db import opinfo_class
-
-OpInfo, SampleInput, ErrorInput = map(opinfo_class, ("OpInfo", "SampleInput", "ErrorInput"))
-Make = Callable[..., Tensor]
-Samples = Iterator[Any]
+from vmap_conformance.ops import encoders
+from vmap_conformance.ops.opinfo_kit import ErrorInput, Make, SampleInput, Samples, opinfo, wider
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
@@ -167,48 +162,58 @@ def _weight_norm(make: Make) -> Samples:
         yield SampleInput(make(shape), lengths, dim)
 
 
+def _encoder(layers: int, make: Make) -> Samples:
+    """In eval mode, so that the fused kernel runs. `layers` is 0 for a layer by itself."""
+    batch, length = 2, 3
+    for norm_first, kinds in [
+        (False, ()),
+        (False, ("boolean",)),
+        (True, ("additive",)),
+        (False, ("padding",)),
+        (True, ("boolean", "padding")),
+    ]:
+        module = encoders.encoder(layers, norm_first)
+        weights = [make(weight.shape) for weight in module.parameters()]
+        x = make((batch, length, 4))
+        places = torch.arange(length, device=x.device)
+        masks = {
+            # The first key stays visible, since a row with none has no softmax.
+            "boolean": (make((length, length)) > 0) & (places > 0),
+            "additive": make((length, length)).detach() * (places > 0),
+            "padding": places >= torch.randint(1, length + 1, (batch, 1), device=x.device),
+        }
+        named = {"padding" if kind == "padding" else "mask": masks[kind] for kind in kinds}
+        yield SampleInput(x, weights, layers=layers, norm_first=norm_first, **named)
+
+
 def _grouped_mm(make: Make) -> Samples:
     ends = torch.tensor([4, 8], dtype=torch.int32, device=make(()).device)
     yield SampleInput(make((2, 4, 8)), make((2, 8, 4)))
     yield SampleInput(make((8, 4)), make((2, 4, 4)), offs=ends)
 
 
-def _opinfo(name: str, op: Any, samples: Callable[[Make], Samples], **fields: Any) -> Any:
-    def sample_inputs(info: Any, device: str, dtype: torch.dtype, requires_grad: bool) -> Samples:
-        options: dict[str, Any] = {"device": device, "dtype": dtype, "requires_grad": requires_grad}
-        return samples(partial(make_tensor, low=-1, high=1, **options))
-
-    fields = {"method_variant": None, "inplace_variant": None, **fields}
-    floats = opinfo_class("_dispatch_dtypes")(fields.pop("dtypes", (torch.float32, torch.float64)))
-    return OpInfo(name, op=op, dtypes=floats, sample_inputs_func=sample_inputs, **fields)
-
-
-def _wider(name: str, samples: Callable[[Make], Samples], **fields: Any) -> Any:
-    """A second OpInfo for a function that has one, under the variant name `extended`."""
-    op = attrgetter(name)(torch)
-    return _opinfo(name, op, samples, variant_test_name="extended", **fields)
-
-
 EXTRA_OPINFOS = [
-    _wider(
+    wider(
         "nn.functional.grid_sample",
         _grid_sample,
         error_inputs_func=_grid_sample_errors,
         gradcheck_nondet_tol=1e-15,
     ),
-    _wider("nn.functional.dropout", _dropout, inplace_variant=partial(F.dropout, inplace=True)),
-    _wider("nn.functional.adaptive_avg_pool2d", partial(_adaptive_avg_pool, 2)),
-    _wider("nn.functional.adaptive_avg_pool3d", partial(_adaptive_avg_pool, 3)),
-    _wider("nn.functional.binary_cross_entropy", _binary_cross_entropy),
-    _wider("nn.functional.embedding", _embedding),
-    _wider("linalg.det", _singular_matrices),
-    _wider("cdist", _cdist),
-    _wider("stft", _stft),
-    _opinfo("nn.functional.ctc_loss", _ctc_loss_of_scores, _ctc_loss, variant_test_name="extended"),
-    _opinfo("_weight_norm", torch._weight_norm, _weight_norm),
-    _opinfo("_grouped_mm", torch._grouped_mm, _grouped_mm, dtypes=[torch.float32]),
-    _opinfo("nn.functional.fold", F.fold, _fold),
-    _opinfo("nn.functional.affine_grid", F.affine_grid, _affine_grid),
-    *(_opinfo(kind, getattr(torch, kind), partial(_recurrent, kind)) for kind in _GATES),
-    *(_opinfo(f"{k}_cell", getattr(torch, f"{k}_cell"), partial(_cell, k)) for k in _GATES),
+    wider("nn.functional.dropout", _dropout, inplace_variant=partial(F.dropout, inplace=True)),
+    wider("nn.functional.adaptive_avg_pool2d", partial(_adaptive_avg_pool, 2)),
+    wider("nn.functional.adaptive_avg_pool3d", partial(_adaptive_avg_pool, 3)),
+    wider("nn.functional.binary_cross_entropy", _binary_cross_entropy),
+    wider("nn.functional.embedding", _embedding),
+    wider("linalg.det", _singular_matrices),
+    wider("cdist", _cdist),
+    wider("stft", _stft),
+    opinfo("nn.functional.ctc_loss", _ctc_loss_of_scores, _ctc_loss, variant_test_name="extended"),
+    opinfo("_weight_norm", torch._weight_norm, _weight_norm),
+    opinfo("_grouped_mm", torch._grouped_mm, _grouped_mm, dtypes=[torch.float32]),
+    opinfo("nn.TransformerEncoderLayer", encoders.encoded, partial(_encoder, 0)),
+    opinfo("nn.TransformerEncoder", encoders.encoded, partial(_encoder, 1)),
+    opinfo("nn.functional.fold", F.fold, _fold),
+    opinfo("nn.functional.affine_grid", F.affine_grid, _affine_grid),
+    *(opinfo(kind, getattr(torch, kind), partial(_recurrent, kind)) for kind in _GATES),
+    *(opinfo(f"{k}_cell", getattr(torch, f"{k}_cell"), partial(_cell, k)) for k in _GATES),
 ]

@@ -1,6 +1,7 @@
 """Makes an op from one of torch's OpInfos."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,13 +43,19 @@ def from_opinfo(info: Any, device: str, dtype_name: str) -> Op:
         traits=traits_of(info.full_name),
         draw_invalid=draw_invalid,
         variants={name: fn for name, fn in variants.items() if callable(fn)},
-        inplace=info.inplace_variant,
+        inplace=info.inplace_variant or _with_inplace_flag(info.op),
         gradcheck_wrapper=info.gradcheck_wrapper,
         dim_arguments=dim_positions(parameters),
         parameters=parameters or (),
         backward_noise=0.0 if device == "cpu" else info.gradcheck_nondet_tol,
         pins=all_pins().get(info.full_name, ()),
     )
+
+
+def _with_inplace_flag(op: Function) -> Function | None:
+    """`F.relu` and its like have no in-place variant but this flag."""
+    has_flag = any(parameter.name == "inplace" for parameter in parameters_of(op) or ())
+    return partial(op, inplace=True) if has_flag else None
 
 
 def _example(sample: Any, well_defined: Function | None = None) -> Example:

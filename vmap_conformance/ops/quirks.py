@@ -53,7 +53,7 @@ QUIRKS = (
         "native_batch_norm _native_batch_norm_legit _batch_norm_with_update _segment_reduce.* "
         "max_pool2d_with_indices_backward lu_unpack linalg.ldl_solve lstm gru rnn_tanh rnn_relu "
         "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu _weight_norm _grouped_mm "
-        "nn.functional.ctc_loss.extended",
+        "nn.functional.ctc_loss.extended nn.TransformerEncoder* torch.ops.aten._reshape_alias",
         "Given shapes that do not fit, they read or write out of bounds instead of raising.",
     ),
     Quirk(
@@ -74,7 +74,8 @@ QUIRKS = (
     ),
     Quirk(
         Trait.ADDRESSES_STORAGE,
-        "as_strided as_strided.partial_views as_strided_copy as_strided_scatter resize_ resize_as_",
+        "as_strided as_strided.partial_views as_strided_copy as_strided_scatter resize_ resize_as_ "
+        "torch.ops.aten._reshape_alias",
         "They read the storage, so a lane with other strides is another input.",
     ),
     Quirk(
@@ -99,8 +100,8 @@ QUIRKS = (
     ),
     Quirk(
         Trait.LOOPS_BY_VALUE,
-        "special.*_polynomial_* special.zeta",
-        "They take a step for each unit of a value, so infinity never ends and NaN gives garbage.",
+        "special.*_polynomial_* special.zeta poisson binomial _standard_gamma _sample_dirichlet",
+        "They loop until a value is used up or a draw is accepted, which NaN or infinity never is.",
     ),
     Quirk(
         Trait.NEEDS_GENERIC_VALUES,
@@ -118,6 +119,13 @@ QUIRKS = (
         "_unsafe_* lu_solve linalg.lu_solve nn.functional.ctc_loss*",
         "They use their indices unchecked, and would write out of bounds.",
     ),
+    Quirk(
+        Trait.OWN_DERIVATIVE,
+        "nn.TransformerEncoder*",
+        "Without grad they run a fused kernel that reads an additive mask as a boolean one, so "
+        "finite differences would see another function.",
+    ),
+    Quirk(Trait.TRUSTS_ITS_INPUT, "*.out *.tensor_out", "They resize an `out` of another shape."),
     Quirk(Trait.OWN_DERIVATIVE, "to_sparse", "Its gradient is masked to the stored entries."),
     Quirk(
         Trait.OWN_DERIVATIVE,

@@ -4,6 +4,7 @@ As in `derived`, each function proposes samples and the pool keeps those that th
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from vmap_conformance.ops.parameters import Parameter
 from vmap_conformance.ops.quirks import CONTRACT_OPTIONS, ENUMERATED_OPTIONS, Trait
+from vmap_conformance.ops.tensors import is_inexact
 from vmap_conformance.samples.derived import Derivation, arguments_of, inexact_of, is_definite
 from vmap_conformance.samples.sample import Sample
 from vmap_conformance.samples.template import ArgumentKey, Template
@@ -70,9 +72,9 @@ def _first_alike(sample: Sample) -> list[int]:
 
 
 def far_apart(sample: Sample) -> Iterator[Sample]:
-    """So far that the exponential of their difference overflows."""
+    """So far that even 2 to the power of their difference overflows."""
     if len(sample.tensors) == 2 and (pair := _first_alike(sample)):
-        lanes = tuple((lane[pair[0]] - 400, lane[pair[1]] + 500) for lane in sample.lanes)
+        lanes = tuple((lane[pair[0]] - 500, lane[pair[1]] + 600) for lane in sample.lanes)
         yield sample.derive("far", "operands far apart", lanes=lanes)
 
 
@@ -110,9 +112,18 @@ def one_sample(sample: Sample) -> Iterator[Sample]:
             def change(tensor: Tensor, size: int = size) -> Tensor:
                 return tensor.select(tensor.shape.index(size), 0).clone()
 
-            yield sample.map_tensors(
-                "rank", f"without dims of {size}", change, arguments_of(sample)
-            )
+            how = f"without dims of {size}"
+            made = sample.map_tensors("rank", how, change, arguments_of(sample))
+            yield _at_full_length(made) if made.eager.fails else made
+
+
+def _at_full_length(sample: Sample) -> Sample:
+    """One sequence has no padding, so its 0-d integers become the lengths of its first tensors."""
+    counts = [i for i, t in enumerate(sample.tensors) if not (t.dim() or is_inexact(t))]
+    for position, sequence in zip(counts, (t for t in sample.tensors if t.dim())):
+        full = partial(torch.full_like, fill_value=len(sequence))
+        sample = sample.map_tensors("rank", f"tensor {position} the length", full, [position])
+    return sample
 
 
 def _key_in(sample: Sample, parameter: Parameter) -> ArgumentKey:
@@ -126,6 +137,21 @@ def output_of_size_one(sample: Sample) -> Iterator[Sample]:
         if key in keys and isinstance(value, int | tuple | list):
             ones = 1 if isinstance(value, int) else (1,) * len(value)
             yield sample.with_argument("size", key, ones)
+
+
+def with_a_shorter_window(sample: Sample) -> Iterator[Sample]:
+    """A last operand of less than its default length, which the op must then pad."""
+    last = arguments_of(sample)[1:][-1:]
+    if (
+        last
+        and sample.tensors[last[0]].dim() == 1
+        and (length := len(sample.tensors[last[0]]) - 2) > 0
+    ):
+        shorter = sample.map_tensors(
+            "size", "last tensor shorter", lambda t: t[:length].clone(), last
+        )
+        names = {_key_in(sample, p) for p in sample.op.parameters if p.name.endswith("_length")}
+        yield from (shorter.with_argument("size", key, length) for key in sorted(names, key=str))
 
 
 def with_default_numbers(sample: Sample) -> Iterator[Sample]:
@@ -171,6 +197,7 @@ OF_FORM: tuple[Derivation, ...] = (
     without_optional_tensors,
     one_sample,
     output_of_size_one,
+    with_a_shorter_window,
     with_default_numbers,
     with_ignored_triangle,
 )

@@ -4,7 +4,7 @@ Each function here proposes samples. The pool keeps those that the eager op acce
 invalid calls, those that it rejects.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -17,6 +17,7 @@ from vmap_conformance.ops.parameters import DIM_NAME
 from vmap_conformance.ops.tensors import is_hermitian, is_inexact
 from vmap_conformance.samples.sample import Sample
 from vmap_conformance.samples.template import ArgumentKey
+from vmap_conformance.samples.variety import has_a_float
 
 Derivation = Callable[[Sample], Iterator[Sample]]
 
@@ -27,6 +28,10 @@ def keyed(derivation: Derivation, source: Sample) -> Iterator[Sample]:
     """What the generator makes of the source, each under its own key."""
     for index, sample in enumerate(derivation(source)):
         yield replace(sample, key=f"{source.key}/{derivation.__name__}/{index}")
+
+
+def is_made_by(sample: Sample, derivations: Iterable[Derivation]) -> bool:
+    return any(f"/{derivation.__name__}/" in sample.key for derivation in derivations)
 
 
 def arguments_of(sample: Sample) -> list[int]:
@@ -97,6 +102,38 @@ def zero_dim_operands(sample: Sample) -> Iterator[Sample]:
     return _reshaped(sample, "rank", "0-d", lambda t: t.flatten()[0])
 
 
+def zero_dim_call(sample: Sample) -> Iterator[Sample]:
+    """Every tensor 0-d, so that a lane has no dim of its own to tell from the batch dim."""
+    yield sample.map_tensors(
+        "rank", "all 0-d", lambda t: t.flatten()[0].clone(), arguments_of(sample)
+    )
+
+
+def zero_dim_call_along_a_dim(sample: Sample) -> Iterator[Sample]:
+    """The same along dim -1, which a 0-d tensor admits although it has no dims."""
+    dims = list(_dim_arguments(sample))
+    for made in zero_dim_call(sample) if dims else ():
+        for key, value in dims:
+            made = made.with_argument(
+                "rank", key, -1 if isinstance(value, int) else type(value)([-1])
+            )
+        yield made
+
+
+def zero_dim_masks(sample: Sample) -> Iterator[Sample]:
+    """As an index, a 0-d mask adds a dim where every other takes one away."""
+    if masks := [i for i in arguments_of(sample)[1:] if sample.tensors[i].dtype is torch.bool]:
+        rest = arguments_of(sample)[masks[0] :]
+        how = f"0-d from tensor {masks[0]} on"
+        yield sample.map_tensors("rank", how, lambda t: t.flatten()[0].clone(), rest)
+
+
+def zero_for_an_operand(sample: Sample) -> Iterator[Sample]:
+    """Formulas treat an exponent or a factor of zero apart, and then miss its derivative."""
+    if inexact_of(sample) == [0, 1]:
+        yield sample.map_tensors("values", "tensor 1 a 0-d zero", lambda t: t.new_zeros(()), [1])
+
+
 def size_one_operands(sample: Sample) -> Iterator[Sample]:
     yield from _reshaped(sample, "size", "of sizes 1", lambda t: t[(slice(1),) * t.dim()])
     yield from _reshaped(sample, "size", "of first size 1", lambda t: t[:1] if t.dim() else t)
@@ -114,6 +151,16 @@ def equal_sizes(sample: Sample) -> Iterator[Sample]:
         cut = slice(min(sizes))
         yield sample.map_tensors(
             "size", "all sizes equal", lambda t: t[(cut,) * t.dim()].clone(), arguments_of(sample)
+        )
+
+
+def ambiguous_ranks(sample: Sample) -> Iterator[Sample]:
+    """All sizes alike and the last operand a rank lower: a batch of vectors, or one matrix?"""
+    last = arguments_of(sample)[1:][-1:]
+    if last and sample.tensors[0].dim() > 2 and sample.tensors[last[0]].dim() > 1:
+        square = next(equal_sizes(sample), sample)
+        yield square.map_tensors(
+            "rank", f"tensor {last[0]} a rank lower", lambda t: t[0].clone(), last
         )
 
 
@@ -167,7 +214,7 @@ def python_scalars(sample: Sample) -> Iterator[Sample]:
     if not inexact_of(sample):
         return
     single = _cast(sample, torch.float32, inexact_of(sample))
-    beside = [single] if any(type(v) is float for _, v in sample.template.constants()) else []
+    beside = [single] if has_a_float(sample) else []
     if len(sample.tensors) > 1 and not sample.state:
         beside += [
             single.with_constant("dtype", f"tensor {position} a Python float", position, 1.5)
@@ -177,6 +224,13 @@ def python_scalars(sample: Sample) -> Iterator[Sample]:
         yield narrow
         if any(t.dim() for t in narrow.tensors) and all(t.numel() for t in narrow.tensors):
             yield from islice(zero_dim_operands(narrow), 1)
+
+
+def python_integers(sample: Sample) -> Iterator[Sample]:
+    """A Python int for an operand of a bitwise op, which then takes another overload."""
+    if len(sample.tensors) == 2 and all(t.dtype is torch.int64 for t in sample.tensors):
+        for position in (0, 1):
+            yield sample.with_constant("dtype", f"tensor {position} a Python int", position, 3)
 
 
 def _cast(sample: Sample, dtype: torch.dtype, at: list[int]) -> Sample:
@@ -248,14 +302,23 @@ def mismatched_sizes(sample: Sample) -> Iterator[Sample]:
 
 
 OF_VALUES: tuple[Derivation, ...] = (exact_zeros, identity_matrices, spread_values)
+# Calls without a dim to work along. Formulas that count dims or entries go wrong on these.
+DEGENERATE: tuple[Derivation, ...] = (
+    zero_dim_call_along_a_dim,
+    zero_dim_call,
+    zero_dim_masks,
+    zero_for_an_operand,
+    no_dims,
+)
 OF_FORM: tuple[Derivation, ...] = (
     other_dims,
     zero_dim_operands,
     size_one_operands,
     other_ranks,
     equal_sizes,
+    ambiguous_ranks,
     python_scalars,
-    no_dims,
+    python_integers,
 )
 INVALID: tuple[Derivation, ...] = (
     dims_out_of_range,

@@ -1,6 +1,6 @@
 """All the samples of one op, each list made once and shared by the checks."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
@@ -14,8 +14,19 @@ from vmap_conformance.samples.differentiable import for_derivatives
 from vmap_conformance.samples.drawing import draw_samples
 from vmap_conformance.samples.sample import Sample
 from vmap_conformance.samples.trail import Trail
-from vmap_conformance.samples.variety import most_varied
+from vmap_conformance.samples.variety import has_a_float, modes_of, most_varied, path_of
 from vmap_conformance.samples.vary import with_distinct_lanes
+
+# In what a derivation's further sources must differ from its earlier ones, and how many it takes.
+_FURTHER_SOURCES: dict[Derivation, tuple[Callable[[Sample], Hashable], int]] = {
+    corners.on_edges: (modes_of, 11),
+    derived.identity_matrices: (path_of, 3),
+    derived.python_scalars: (has_a_float, 1),
+    derived.size_one_operands: (path_of, 1),
+    derived.zero_dim_call: (path_of, 1),
+    derived.zero_dim_operands: (path_of, 1),
+}
+_FURTHER_ONLY_WHERE_CHEAP = (derived.size_one_operands, derived.zero_dim_operands)
 
 
 @dataclass
@@ -67,7 +78,7 @@ class Pool:
 
     @cached_property
     def corners(self) -> list[Sample]:
-        return list(self._in_corners(self.own))
+        return list(self._in_corners(self.own, values_from=3))
 
     @cached_property
     def invalid(self) -> list[Sample]:
@@ -114,18 +125,27 @@ class Pool:
         wanted: Callable[[Sample], bool],
         per_kind: int = 2,
     ) -> Iterator[Sample]:
-        """For each derivation, what it makes of the first `per_kind` sources that suit it."""
+        """For each derivation, what it makes of the first `per_kind` sources that suit it.
+
+        Some also go on to a few more, which are unlike those in what matters to them.
+        """
         filled = [s for s in sources if all(tensor.numel() for tensor in s.tensors)]
         candidates = most_varied(filled, 12)
+        # Along a dim of size 1, nothing can tie.
+        thick_first = sorted(candidates, key=lambda s: any(1 in t.shape for t in s.tensors))
+        count = per_kind * (3 if self.thorough else 1)
         for derivation in derivations:
-            remaining = per_kind * (3 if self.thorough else 1)
-            for source in candidates:
-                proposed = derived.keyed(derivation, source)
-                made = [s for s in proposed if self._is_apt(s, source) and wanted(s)]
-                yield from made
-                remaining -= bool(made)
-                if not remaining:
+            kind_of, more = _FURTHER_SOURCES.get(derivation, (path_of, 0))
+            more *= per_kind > 1 or derivation not in _FURTHER_ONLY_WHERE_CHEAP
+            used: list[Sample] = []
+            for source in thick_first if derivation is corners.ties else candidates:
+                if len(used) == count + more:
                     break
+                if len(used) < count or kind_of(source) not in map(kind_of, used):
+                    proposed = derived.keyed(derivation, source)
+                    made = [s for s in proposed if self._is_apt(s, source) and wanted(s)]
+                    yield from made
+                    used += [source] * bool(made)
 
     def _is_apt(self, made: Sample, source: Sample) -> bool:
         traits = self.op.traits
@@ -151,12 +171,14 @@ class Pool:
         of_values = list(derived.OF_VALUES)
         if Trait.ERRATIC_ON_ZEROS in self.op.traits:
             of_values.remove(derived.exact_zeros)
-        return chain(
-            self.derive(sources, of_values, is_accepted, 2),
+        yield from self.derive(sources, of_values, is_accepted, 2)
+        of_form = chain(
+            self.derive(sources, derived.DEGENERATE, is_in_domain, per_kind),
             self.derive(sources, derived.OF_FORM, is_in_domain, per_kind),
         )
+        yield from of_form if self.source else _without_repeats(of_form)
 
-    def _in_corners(self, sources: Sequence[Sample]) -> Iterator[Sample]:
+    def _in_corners(self, sources: Sequence[Sample], values_from: int = 1) -> Iterator[Sample]:
         def is_in_domain(sample: Sample) -> bool:
             return (
                 bool(sample.eager.outputs) and sample.has_finite_outputs and not sample.eager.grows
@@ -166,7 +188,16 @@ class Pool:
         # A user's function is asked about values alone: other forms would show torch's faults.
         of_form = [*corners.OF_FORM, corners.options_unseen_in(sources)]
         of_form = [] if Trait.USERS_OWN in self.op.traits else of_form
-        return self.derive(sources, [*of_values, *of_form], is_in_domain, per_kind=1)
+        yield from self.derive(sources, of_values, is_in_domain, per_kind=values_from)
+        yield from self.derive(sources, of_form, is_in_domain, per_kind=1)
 
     def _distinct(self, sample: Sample) -> Sample:
         return with_distinct_lanes(sample, generator_from(self.seed, self.op.name, sample.label))
+
+
+def _without_repeats(samples: Iterable[Sample]) -> Iterable[Sample]:
+    """Two changes of form often end in the same call."""
+    firsts: dict[str, Sample] = {}
+    for sample in samples:
+        firsts.setdefault(sample.call_text, sample)
+    return firsts.values()

@@ -87,6 +87,10 @@ class Sample:
         )
 
     @property
+    def is_zero_dim(self) -> bool:
+        return not any(tensor.dim() for tensor in self.tensors)
+
+    @property
     def state(self) -> tuple[int, ...]:
         """The positions of a module's parameters and buffers among the tensors."""
         return self.template.slots.get(self.op.state_argument, ())  # type: ignore[arg-type]

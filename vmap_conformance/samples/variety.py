@@ -34,6 +34,21 @@ def richness(sample: Sample) -> tuple[bool, int, int, int]:
     return is_filled, min(len(sample.tensors), 4), dims, -sample.size
 
 
+def path_of(sample: Sample) -> Hashable:
+    """Samples that differ in this take different paths through the op."""
+    return frozenset(sample.kernels), frozenset(tensor.dtype for tensor in sample.tensors)
+
+
+def modes_of(sample: Sample) -> Hashable:
+    """Its options such as `padding_mode`, with the flags that qualify them."""
+    named = {k: v for k, v in sample.template.constants() if isinstance(v, str | bool)}
+    return tuple(named.items()) if any(str(key).endswith("mode") for key in named) else ()
+
+
+def has_a_float(sample: Sample) -> bool:
+    return any(type(value) is float for _, value in sample.template.constants())
+
+
 def _features(sample: Sample, with_kernels: bool) -> set[Hashable]:
     features: set[Hashable] = {tuple(sample.template.slots), tuple(t.dim() for t in sample.tensors)}
     if with_kernels and not sample.derivation:
@@ -45,4 +60,5 @@ def _features(sample: Sample, with_kernels: bool) -> set[Hashable]:
     for position, tensor in enumerate(sample.tensors[:6]):
         is_square = tensor.dim() > 1 and tensor.shape[-1] == tensor.shape[-2]
         features.add((position, tensor.dim(), tensor.numel() == 0, 1 in tensor.shape, is_square))
+        features.add((position, tensor.dtype))
     return features

@@ -5,6 +5,7 @@ import os
 import runpy
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from vmap_conformance.isolation.sandbox import Sandbox
 from vmap_conformance.records.options import Options, select
 from vmap_conformance.records.result import Key
 from vmap_conformance.records.run_log import parse_shard
+from vmap_conformance.records.store import Store
 from vmap_conformance.sweep import costs, handshake
 from vmap_conformance.sweep.state import MESSAGE, controller_of, options_of
 from vmap_conformance.sweep.suite import Suite
@@ -41,9 +43,10 @@ class SuiteCollector(pytest.Collector):
         own_ops = self.suite.ops
         session = Session(options, None if own_ops is None else lambda: own_ops)
         reload = None if own_ops is None else partial(_ops_in_file, self.path, self.name)
-        self.sandbox = Sandbox(session, partial(Session, options, reload))
-        self.config.add_cleanup(self.sandbox.close)
         self.description = self._describe(options, len(session.catalog))
+        faulty = self._ops_with_recorded_faults(options)
+        self.sandbox = Sandbox(session, partial(Session, options, reload), faulty)
+        self.config.add_cleanup(self.sandbox.close)
         ops = select("op", options.ops, list(session.catalog))
         if options.shard:
             ops = costs.shard(ops, *parse_shard(options.shard))
@@ -53,6 +56,18 @@ class SuiteCollector(pytest.Collector):
         self.sandbox.require_runnable(checks)
         for key in (Key(op, check) for op in costs.in_running_order(ops) for check in checks):
             yield ConformanceTest.from_parent(self, name=f"{key.op}-{key.check}", key=key)
+
+    def _ops_with_recorded_faults(self, options: Options) -> set[str]:
+        """They bear on speed alone, so a worker that cannot read the expect file does without."""
+        with suppress(UsageError):
+            own_ops = bool(self.description["suite"] or options.db)
+            store = Store.locate(self.description["expected"], own_ops)
+            recorded = store.read(store.nearest(options.target()) or options.target())
+            checks = set(options.selected_checks())
+            return {
+                key.op for key, v in recorded.items() if v.status.is_fault and key.check in checks
+            }
+        return set()
 
     def _already_done(self) -> set[Key]:
         if not hasattr(self.config, "workerinput"):

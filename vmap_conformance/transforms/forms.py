@@ -298,14 +298,36 @@ def forward_ad_jvp(fn: Fn, primals: Sequence[Any], tangents: Sequence[Any]) -> A
         return tree_map(lambda y: forward_ad.unpack_dual(y).primal, ys), tree_map(tangent_of, ys)
 
 
+def forward_ad_jacobian(fn: Fn, argnums: Sequence[int]) -> Fn:
+    """Plain forward mode, a column at a time."""
+    tangent = pushforward(fn, argnums, forward_ad_jvp)
+
+    def jacobian(args: Any, i: int) -> Any:
+        x = args[i]
+        moves = torch.eye(x.numel(), dtype=x.dtype, device=x.device).reshape(-1, *x.shape)
+        columns = [
+            tangent(*args, *(move if j == i else torch.zeros_like(args[j]) for j in argnums))[1]
+            for move in moves
+        ]
+        return tree_map(lambda *ys: torch.stack(ys, -1).reshape(ys[0].shape + x.shape), *columns)
+
+    return lambda *args: tree_map(lambda *js: js, *(jacobian(args, i) for i in argnums))
+
+
 def reverse_jvp(fn: Fn, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
     """From the reverse-mode Jacobian, which shares no formula with forward mode."""
 
     def product(y: Any, jacobians: Any) -> Any:
         return sum(torch.tensordot(j, t, t.dim()) for j, t in zip(jacobians, tangents)).to(y.dtype)  # type: ignore[union-attr]
 
-    ys = fn(*primals)
-    return ys, tree_map(product, ys, autograd_jacobian(fn, range(len(primals)))(*primals))
+    def keeping_outputs(*xs: Any) -> Any:
+        outputs.append(fn(*xs))
+        return outputs[0]
+
+    outputs: list[Any] = []
+    jacobians = autograd_jacobian(keeping_outputs, range(len(primals)))(*primals)
+    ys = outputs[0] if primals[0].requires_grad else tree_map(torch.detach, outputs[0])
+    return ys, tree_map(product, ys, jacobians)
 
 
 def numeric_pushforward(fn: Fn, argnums: Sequence[int], step: float, mean: bool = False) -> Fn:
