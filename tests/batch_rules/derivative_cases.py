@@ -152,7 +152,7 @@ CASES = {
     "pow_of_negative": (lambda x: x ** values(2, 3, -1), values(-1, -0.5, -2)),
     "pow_of_zero": (lambda y: values(0, 2) ** y + 0**y, values(1.5, 1)),
     "pow_in_place": (lambda x, y: x.clone().pow_(y), values(2), values(0)),
-    "pow_complex": (lambda x, y: x**y + 2j**x, values(1.5, 2), crandn(2)),
+    "pow_complex": (lambda x, y: x**y + 2j**x + x**1j, values(1.5, 2), crandn(2)),
     "float_power": (torch.float_power, values(2, 3), values(0, 1)),
     "sinc": (torch.sinc, values(0, 1e-3, 0.149, -0.151, 2)),
     "logit": (lambda x: x.logit(0.2), values(0, 0.4, 1)),

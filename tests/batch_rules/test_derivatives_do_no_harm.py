@@ -147,6 +147,11 @@ def test_a_negative_base_has_no_derivative_by_its_exponent():
     assert jacrev(jacfwd(torch.pow, 1), 1)(x, y).isnan()
 
 
+def test_a_tangent_has_the_dtype_of_its_value():
+    x = torch.tensor(1.0)
+    assert_close(jvp(lambda x: x * 1.5, (x,), (x,))[1], x * 1.5)
+
+
 def test_plain_forward_mode_around_a_transform_counts():
     singular = values([0, 0], [1, 2])
     with forward_ad.dual_level():

@@ -59,14 +59,15 @@ def _cross_entropy(
 ) -> Tensor:
     """The formula for the target lacks the bound on the logarithms, and so is infinite at 0 and 1.
 
-    That for the input has a bound of its own, which is kept so that the modes agree.
+    Those for the input have a bound of their own, which is kept so that the modes agree.
     """
     fixed, target = x.detach(), target.reshape(x.shape)
     is_edge = fixed * (1 - fixed) < _LOWEST_DENOMINATOR
     inner = x.masked_fill(is_edge, 0.5)
     log_yes = inner.log().where(~is_edge, fixed.log().clamp_min(_LOWEST_LOG))
     log_no = (-inner).log1p().where(~is_edge, (-fixed).log1p().clamp_min(_LOWEST_LOG))
-    at_edge = (x - fixed).where(is_edge, 0) * (fixed - target) / _LOWEST_DENOMINATOR
+    step = (x - fixed).where(is_edge, 0) / _LOWEST_DENOMINATOR
+    at_edge = step * (fixed - target) + step.square() * (fixed - target).abs() / 2
     losses = at_edge - target * log_yes - (1 - target) * log_no
     return _reduced(losses if weight is None else losses * weight, reduction)
 

@@ -39,7 +39,8 @@ def _declare_per_channel(name: str, across_samples: bool, switch: int | None, ep
     """`switch` is the position of the flag that selects the input's own statistics."""
 
     def is_needed(*args: Any) -> bool:
-        return (switch is None or args[switch]) and _is_beyond_fused_kernels(*args)
+        uses_own = args[0].dim() > 1 and (switch is None or args[switch])
+        return uses_own and _is_beyond_fused_kernels(*args)
 
     @derivatives_of(name, when=is_needed)
     def surrogate(_: Any, *args: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Powers with a tensor for an exponent. torch's formulas mask a base or an exponent of zero."""
+"""Powers. torch's formulas mask a base or an exponent of zero, and drop imaginary parts."""
 
 from functools import partial
 
@@ -7,7 +7,12 @@ from torch import Tensor
 
 from batch_rules.registry import precedes
 from batch_rules.rules.derivatives.internals import is_followed
-from batch_rules.rules.derivatives.orders import everywhere, is_tangent_reversed, modes
+from batch_rules.rules.derivatives.orders import (
+    everywhere,
+    in_forward_mode,
+    is_tangent_reversed,
+    modes,
+)
 from batch_rules.rules.derivatives.surrogates import (
     Stock,
     also_in_place,
@@ -84,3 +89,11 @@ def _is_zero_or_complex(base: complex, y: Tensor) -> bool:
 @derivatives_of("aten::pow.Scalar", "aten::float_power.Scalar", when=_is_zero_or_complex)
 def power_of_number(value: Tensor, base: complex, exponent: Tensor) -> Tensor:
     return torch.pow(torch.full_like(widened(value), base), exponent)
+
+
+@precedes(
+    "aten::pow.Tensor_Scalar",
+    when=lambda x, y: isinstance(y, complex) and x.is_floating_point() and in_forward_mode(x),
+)
+def complex_power(stock: Stock, x: Tensor, exponent: complex) -> Tensor:
+    return stock(x.to(torch.result_type(x, exponent)), exponent)
