@@ -130,8 +130,15 @@ def test_running_statistics_are_updated_once():
         (lambda x: F.cosine_similarity(x, values(1, 2), 0, eps=0.5), values(0.5, 0)),
         (lambda x: x.scatter_reduce(0, torch.tensor([0, 0]), x, "amax"), values(1, 1)),
         (lambda A: torch.linalg.matrix_norm(A, "nuc"), values([1, 0], [0, 0])),
+        (lambda x: x[0].fmax(x[1]), values(1, 1)),
+        (lambda x: F.prelu(x, values(0.2, 0.3)), values([0, 0], [1, -1])),
+        (lambda x: torch.atan2(*x), values([0, 1], [0, 2])),
+        (lambda x: torch.clamp(*x), values([0, 1, 2], [1, 1, 1], [1, 1, 1])),
     ],
-    ids=["padding", "saturated", "clamp", "std", "masked", "eps", "tie", "nuclear"],
+    ids=[
+        *("padding", "saturated", "logit", "std", "masked", "eps"),
+        *("tie", "nuclear", "fmax", "prelu", "atan2", "clamp"),
+    ],
 )
 def test_the_modes_agree_at_kinks_and_borders(function, x):
     want = jacrev(function)(x)

@@ -18,8 +18,10 @@ from batch_rules.rules.derivatives.orders import (
 from batch_rules.rules.derivatives.surrogates import Stock, constant, derivatives_of, repaired
 from batch_rules.shapes import MEAN, NONE
 
-# The bounds that `binary_cross_entropy` puts on a logarithm, and its gradient on a denominator.
-_LOWEST_LOG, _LOWEST_DENOMINATOR = -100, 9.999999960041972e-13  # 1e-12 in float32
+# The bounds that `binary_cross_entropy` puts on a logarithm, and its formulas on a denominator.
+_LOWEST_LOG = -100
+_LOWEST_DENOMINATOR = 1e-12
+_LOWEST_DENOMINATOR_OF_GRADIENT = 9.999999960041972e-13  # the same, rounded to float32
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
@@ -66,9 +68,10 @@ def _cross_entropy(
     inner = x.masked_fill(is_edge, 0.5)
     log_yes = inner.log().where(~is_edge, fixed.log().clamp_min(_LOWEST_LOG))
     log_no = (-inner).log1p().where(~is_edge, (-fixed).log1p().clamp_min(_LOWEST_LOG))
-    step = (x - fixed).where(is_edge, 0) / _LOWEST_DENOMINATOR
-    at_edge = step * (fixed - target) + step.square() * (fixed - target).abs() / 2
-    losses = at_edge - target * log_yes - (1 - target) * log_no
+    step, miss = (x - fixed).where(is_edge, 0), fixed - target
+    linear = step * miss / _LOWEST_DENOMINATOR_OF_GRADIENT
+    quadratic = (step / _LOWEST_DENOMINATOR).square() * miss.abs() / 2
+    losses = linear + quadratic - target * log_yes - (1 - target) * log_no
     return _reduced(losses if weight is None else losses * weight, reduction)
 
 
