@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,11 +13,13 @@ try:
         DispatchKey,
         DispatchKeySet,
         _DisableFuncTorch,
+        _dispatch_get_computed_kernel_for_dispatch_key,
         _dispatch_has_kernel_for_dispatch_key,
         _ExcludeDispatchKeyGuard,
         _functorch,
         _get_dispatch_mode,
         _is_any_autocast_enabled,
+        _is_tracing,
         _len_torch_dispatch_stack,
         _TorchDispatchModeKey,
     )
@@ -49,6 +51,8 @@ FRONT = "FuncTorchDynamicLayerFrontMode"
 
 below_this_level = partial(_ExcludeDispatchKeyGuard, DispatchKeySet(DispatchKey.FuncTorchBatched))
 is_autocast_on = _is_any_autocast_enabled
+is_jit_tracing = _is_tracing
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 _VMAP_MODE = DispatchKeySet(DispatchKey.FuncTorchVmapMode)
 _Transform = _functorch.TransformType
 _TRACING_MODES = [getattr(_TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
@@ -69,9 +73,34 @@ def is_under_vmap() -> bool:
     return _Transform.Vmap in _transforms()
 
 
+def is_vmap_innermost() -> bool:
+    layer = _functorch.peek_interpreter_stack()
+    return layer is not None and layer.key() == _Transform.Vmap
+
+
+def vmap_depth() -> int:
+    return _transforms().count(_Transform.Vmap)
+
+
+@cache
 def finish_torchs_registrations() -> None:
     """The first vmap of a process registers decompositions, over any rule that is there."""
-    torch.vmap(lambda x: x)(torch.zeros(1, device="cpu"))
+    with outside_modes():
+        torch.vmap(lambda x: x)(torch.zeros(1, device="cpu"))
+
+
+def registered_kernel(name: str, key: str) -> Any:
+    """As `torch.library.get_kernel`, which spends most of its time looking the key up."""
+    return _dispatch_get_computed_kernel_for_dispatch_key(name, getattr(DispatchKey, key))
+
+
+def register(library: torch.library.Library, name: str, key: str, kernel: Callable) -> None:
+    """Unlike `library.impl`, it keeps out of torch's list of the kernels written in Python.
+
+    Destroying a library strikes its entries from that list even if another library made them too.
+    """
+    assert library.m is not None
+    library.m.impl(name, key, kernel, True)
 
 
 def destroy(library: torch.library.Library) -> None:
@@ -93,6 +122,15 @@ def arguments_of(op: OpOverload) -> list[Any]:
     return op._schema.arguments
 
 
+def draws(op: OpOverload) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+def with_example_sizes(values: list[Any]) -> list[Any]:
+    """Each symbolic number as it is in the call being traced. This puts no guard on it."""
+    return tree_map_only((torch.SymInt, torch.SymFloat), lambda n: n.node.hint, values)
+
+
 def run_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Runs the C++ kernel that defines the op in terms of others."""
     return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -104,11 +142,19 @@ def derivative_modes() -> list[str]:
     return [names[kind] for kind in _transforms() if kind in names]
 
 
+def outside_modes() -> Any:
+    return _disable_current_modes() if _len_torch_dispatch_stack() else nullcontext()
+
+
 @contextmanager
 def outside_transforms() -> Iterator[None]:
     """Also outside dispatch modes, so that a counter of operations misses what happens here."""
-    modes = _disable_current_modes() if _len_torch_dispatch_stack() else nullcontext()
-    with modes, _DisableFuncTorch(), _ExcludeDispatchKeyGuard(_VMAP_MODE), torch.no_grad():
+    with (
+        outside_modes(),
+        _DisableFuncTorch(),
+        _ExcludeDispatchKeyGuard(_VMAP_MODE),
+        torch.no_grad(),
+    ):
         yield
 
 
@@ -129,6 +175,14 @@ def _layers(tensor: Tensor) -> Iterator[Tensor]:
         yield (tensor := _functorch.get_unwrapped(tensor))
 
 
+def is_wrapped(value: Any) -> bool:
+    return isinstance(value, Tensor) and _functorch.is_functorch_wrapped_tensor(value)
+
+
+def weights_of(rnn: torch.nn.RNNBase) -> list[Any]:
+    return rnn._flat_weights
+
+
 def lacks_memory(tensor: Tensor) -> bool:
     """Forward mode stands for a missing tangent with zeros that kernels must not read."""
     return tensor._is_zerotensor()
@@ -136,6 +190,27 @@ def lacks_memory(tensor: Tensor) -> bool:
 
 def is_batched_at(tensor: Tensor, level: int) -> bool:
     return any(is_batched(x) and _functorch.maybe_get_level(x) == level for x in _layers(tensor))
+
+
+def lane_levels(tensor: Tensor) -> set[int]:
+    """The levels of the vmaps that batch it."""
+    return {_functorch.maybe_get_level(x) for x in _layers(tensor) if is_batched(x)}
+
+
+def lane_count(*tensors: Tensor) -> int:
+    """The most lanes that any of them has, over all vmaps."""
+    return max(peel(x)[0].numel() // max(x.numel(), 1) for x in tensors)
+
+
+def as_list(tensor: Tensor) -> Any:
+    """`tolist` for a tensor that has no lanes, but may be wrapped by a derivative."""
+    with outside_transforms():
+        return peel(tensor)[0].tolist()
+
+
+def is_tracked_at_any_level(tensor: Tensor) -> bool:
+    """`requires_grad` speaks for the outermost wrapper alone."""
+    return torch.is_grad_enabled() and any(x.requires_grad for x in _layers(tensor))
 
 
 def is_tracked(*values: Any) -> bool:

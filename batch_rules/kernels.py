@@ -1,8 +1,7 @@
 """Makes a dispatcher kernel from a rule."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,106 +9,90 @@ from torch import Tensor
 
 from batch_rules import internals
 from batch_rules.calling import Convention
-from batch_rules.internals import below_this_level, current_level, unwrap, wrap
-from batch_rules.probe import Dtypes, Probe
+from batch_rules.lanes import Refusal, in_turns, in_turns_in_place, on_batches
+from batch_rules.probe import Dtypes, Probe, Unsure
 from batch_rules.registry import Kind, Rule
 
 Stock = Callable[..., Any]  # the kernel that a rule replaces, taking its arguments as a rule does
 
 
-class Refusal(RuntimeError):
-    """For a call that torch would get wrong in silence, and that no rule can get right."""
-
-    def __init__(self, what: str) -> None:
-        super().__init__(f"Batching rule not implemented for {what} (refused by batch_rules)")
-
-
 def kernel_for(rule: Rule) -> Callable[..., Any]:
-    convention = Convention(rule.op)
-    eager = partial(convention.call, rule.op)
-    probe = Probe(eager, rule.written)
-    stock_kernel = torch.library.get_kernel(rule.op, rule.key)
-    # Where a rule fills a gap, torch's kernel is the slow loop, which is right if it runs at all.
-    can_start_over = not (rule.repairs or rule.written)
+    """A kernel that gives the rule its calls, and the kernel registered at present the rest."""
+    call_stock = internals.registered_kernel(rule.name, rule.key).call_boxed
+    runner = _runner_for(rule)
+    convention, when = runner.convention, rule.when
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         values = convention.flatten(args, kwargs)
-        if torch.jit.is_tracing() or (rule.when and not _accepts(rule.when, values)):
-            return stock_kernel.call_boxed(keys, *args, **kwargs)
-        if internals.is_autocast_on():
-            values, dtypes = _as_autocast_would(rule, values, probe)
-        else:
-            dtypes = probe.output_dtypes(values, None)
-        stock = partial(convention.call, partial(stock_kernel.call_boxed, keys))
         try:
-            return _cast(_run(rule, eager, stock, values), dtypes)
-        except (RuntimeError, IndexError) as error:
-            if isinstance(error, Refusal) or not can_start_over:
-                raise
-        return stock_kernel.call_boxed(keys, *args, **kwargs)
+            is_ours = when is None or when(*values)
+        except (RuntimeError, IndexError):  # so invalid a call is torch's to reject
+            is_ours = False
+        if not is_ours or internals.is_jit_tracing():
+            return call_stock(keys, *args, **kwargs)
+        return runner.run(partial(convention.call, partial(call_stock, keys)), values)
 
     return kernel
 
 
-def _accepts(when: Callable[..., bool], values: list[Any]) -> bool:
-    """A call so invalid that the condition itself raises is torch's to reject."""
-    with suppress(RuntimeError, IndexError):
-        return when(*values)
-    return False
+class _Runner:
+    """Runs one rule. It outlives a switch, so that switching is cheap and the probe remembers."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.convention = Convention(rule.op)
+        self._rule = rule
+        self._eager = partial(self.convention.call, rule.op)
+        self._probe = Probe(self._eager, rule.written, internals.draws(rule.op))
+        self._is_in_place = rule.written[:1] == [0]
+        # Where a rule fills a gap, torch's kernel is the slow loop, which is right if it runs.
+        self._can_start_over = not (rule.repairs or rule.written)
+
+    def run(self, stock: Stock, values: list[Any]) -> Any:
+        rule = self._rule
+        if rule.loops_when and rule.loops_when(*values):
+            return self._lane_by_lane(stock, values)
+        try:
+            prepared, dtypes = self._probed(values)
+        except Unsure:
+            return stock(*values)
+        try:
+            return _cast(self._call_rule(stock, prepared), dtypes)
+        except (RuntimeError, IndexError) as error:
+            if isinstance(error, Refusal) or not self._can_start_over:
+                raise
+        return stock(*values)
+
+    def _probed(self, values: list[Any]) -> tuple[list[Any], Dtypes]:
+        """The arguments to give the rule, and the dtypes that its results must have."""
+        if internals.is_autocast_on():
+            return _as_autocast_would(self._rule, values, self._probe)
+        if self._rule.skips_probe and self._rule.skips_probe(*values):
+            return values, ()
+        return values, self._probe.output_dtypes(values, None)
+
+    def _call_rule(self, stock: Stock, values: list[Any]) -> Any:
+        rule = self._rule
+        if rule.kind is Kind.DECOMPOSES:
+            return rule.function(*values)
+        if rule.kind is not Kind.BATCHES:
+            return rule.function(stock, *values)
+        output = on_batches(
+            rule.function, values, rule.broadcasts, "" if rule.repairs else rule.name
+        )
+        if output is None:
+            with internals.below_this_level():
+                return self._eager(*values)
+        return values[0] if self._is_in_place else output
+
+    def _lane_by_lane(self, stock: Stock, values: list[Any]) -> Any:
+        loop = partial(in_turns_in_place if self._is_in_place else in_turns, self._eager)
+        output = on_batches(loop, values, broadcasts=True, needs_lanes=self._rule.name)
+        if output is None:
+            return stock(*values)
+        return values[0] if self._is_in_place else output
 
 
-def _run(rule: Rule, eager: Callable[..., Any], stock: Stock, values: list[Any]) -> Any:
-    if rule.kind is Kind.BATCHES:
-        return _with_batch_rule(rule, eager, values)
-    if rule.kind is Kind.DECOMPOSES:
-        return rule.function(*values)
-    return rule.function(stock, *values)
-
-
-def _with_batch_rule(rule: Rule, eager: Callable[..., Any], values: list[Any]) -> Any:
-    output = on_batches(rule.function, values, rule.broadcasts, "" if rule.repairs else rule.name)
-    if output is not None:
-        return output
-    with below_this_level():
-        return eager(*values)
-
-
-def on_batches(
-    function: Callable[..., Any], values: list[Any], broadcasts: bool = False, needs_lanes: str = ""
-) -> Any:
-    """Calls `function` on the innermost vmap's batches. None if only outer ones batch anything.
-
-    `needs_lanes` names an op for which to refuse an empty batch.
-    """
-    level = current_level()
-    size = None
-    unbatched = []
-    with below_this_level():
-        for index, value in enumerate(values):
-            if isinstance(value, Tensor):
-                batch, dim = unwrap(value, level)
-                if dim is None:
-                    unbatched.append(index)
-                else:
-                    values[index] = batch = batch.movedim(dim, 0) if dim else batch
-                    size, device = batch.shape[0], batch.device
-        if size is None:
-            return None
-        if size == 0 and needs_lanes:
-            raise Refusal(f"{needs_lanes} with no lanes")
-        for index in unbatched:
-            value = values[index]
-            if value.is_cpu and not value.dim():  # any device takes these, but not with a lane
-                value = value.to(device)
-            values[index] = value[None] if broadcasts else value.expand(size, *value.shape)
-        output = function(*values)
-        if isinstance(output, Tensor):
-            return _as_lanes(output, size, level)
-        return tuple(None if y is None else _as_lanes(y, size, level) for y in output)
-
-
-def _as_lanes(batch: Tensor, size: int, level: int) -> Tensor:
-    return wrap(batch, 0, level) if batch.shape[0] == size else batch.squeeze(0)
+_runner_for = cache(_Runner)
 
 
 def _cast(output: Any, dtypes: Dtypes) -> Any:

@@ -1,11 +1,13 @@
 """Asks the eager op, once for each kind of call, whether the call is valid and what it returns.
 
 A batch dim makes room for ranks and sizes that one lane may not have, and turns a 0-d operand into
-one that promotes. Rather than restate each op's checks and promotion, every rule runs its op on a
-single lane the first time it meets a set of shapes, dtypes and options.
+one that promotes. Rather than restate each op's checks and promotion, a rule runs its op on a
+single lane the first time it meets a set of shapes, dtypes and options. That says nothing of the
+other lanes' data: a rule checks those itself, or calls kernels that do.
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,16 +19,20 @@ Dtypes = tuple[torch.dtype | None, ...]
 _MAX_REMEMBERED = 512
 
 
+class Unsure(Exception):
+    """The call looks invalid, but there is no data on which the eager op could say so."""
+
+
 class Probe:
-    def __init__(self, eager: Callable[..., Any], written: Sequence[int]) -> None:
+    def __init__(self, eager: Callable[..., Any], written: Sequence[int], draws: bool) -> None:
         """`written` are the positions of the arguments that the op writes to."""
-        self._eager, self._written = eager, written
+        self._eager, self._written, self._draws = eager, written, draws
         self._known: dict[Hashable, Dtypes] = {}
 
     def output_dtypes(self, values: Sequence[Any], autocast: Hashable) -> Dtypes:
-        """Raises what the eager op raises. Empty if there is no real lane to try."""
+        """Raises what the eager op raises. Empty if they cannot be known."""
         if not internals.can_read_values():
-            return ()
+            return () if autocast else self._try_without_data(values)
         key = (autocast, torch.get_default_dtype(), *map(_outline, values))
         dtypes = self._known.get(key)
         if dtypes is None:
@@ -44,22 +50,46 @@ class Probe:
             for i in self._written:
                 lane[i] = None if lane[i] is None else lane[i].clone()
             devices = {x.device for x in lane if isinstance(x, Tensor) and x.is_cuda}
-            with torch.random.fork_rng(devices):  # an op with dropout draws
-                output = self._eager(*lane)
-        outputs = output if isinstance(output, tuple) else (output,)
-        return tuple(y.dtype if isinstance(y, Tensor) else None for y in outputs)
+            with torch.random.fork_rng(devices) if self._draws else nullcontext():
+                return _dtypes_of(self._eager(*lane))
+
+    def _try_without_data(self, values: Sequence[Any]) -> Dtypes:
+        """Under a tracer, the op's meta kernel answers.
+
+        Only its first result is believed: the dtype of saved statistics depends on the device.
+        """
+        try:
+            with internals.outside_transforms():
+                stand_ins = internals.tree_map_only(Tensor, _on_meta, list(values))
+                return _dtypes_of(self._eager(*internals.with_example_sizes(stand_ins)))[:1]
+        except NotImplementedError:
+            return ()
+        except Exception as error:  # meta kernels are written in Python, and raise all kinds
+            if "meta" in str(error).lower():  # the op needs the data
+                return ()
+            raise Unsure from error
 
 
 class _NoLane(Exception):
     pass
 
 
+def _dtypes_of(output: Any) -> Dtypes:
+    outputs = output if isinstance(output, tuple) else (output,)
+    return tuple(y.dtype if isinstance(y, Tensor) else None for y in outputs)
+
+
 def _outline(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
-        return None if value.is_nested else value.shape, value.dtype, value.is_cpu
+        return None if value.is_nested else value.shape, value.dtype, value.device
     if isinstance(value, list):
         return tuple(map(_outline, value))
     return type(value), value  # 1 and 1.0 are equal, but promote differently
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    shape = internals.with_example_sizes(list(tensor.shape))
+    return torch.empty(shape, dtype=tensor.dtype, device="meta")
 
 
 def _first_lane(tensor: Tensor) -> Tensor:
@@ -68,8 +98,9 @@ def _first_lane(tensor: Tensor) -> Tensor:
         if tensor.shape[dim] == 0:
             raise _NoLane
         tensor = tensor.select(dim, 0)
-    # Only a lane of a batch is copied: a shared operand, or an expanded one, may be huge.
-    is_scattered = dims and tensor.layout is torch.strided and 0 not in tensor.stride()
     if internals.lacks_memory(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    # Some kernels need a stride of 1, which a lane loses if the batch dim is last. Nothing else is
+    # copied: a shared operand, or an expanded one, may be huge.
+    is_scattered = dims and tensor.layout is torch.strided and min(tensor.stride(), default=0) > 1
     return tensor.detach().contiguous() if is_scattered else tensor.detach()

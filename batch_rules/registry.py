@@ -26,7 +26,7 @@ class Kind(Enum):
     PRECEDES = auto()  # as WRAPS, but runs before autograd and under every transform
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule:
     name: str
     op: OpOverload
@@ -38,6 +38,10 @@ class Rule:
     avoids: Sequence[str] = ()  # overloads without a rule that are no longer reached
     # Given one lane's arguments, whether the rule is sure of this call. If not, torch gets it.
     when: Callable[..., bool] | None = None
+    # Whether one call for each lane is cheaper than the rule. The eager op is then called so.
+    loops_when: Callable[..., bool] | None = None
+    # Whether the call is so plainly valid, and its dtypes so plain, that the probe is not needed.
+    skips_probe: Callable[..., bool] | None = None
     torch_has_rule: bool = False
 
     @property

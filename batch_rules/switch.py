@@ -86,7 +86,6 @@ def _register_all_but(excluded: frozenset[str]) -> ExitStack:
         undo.callback(internals.destroy, library)
         for rule in RULES:
             if rule.is_needed() and rule.name not in excluded:
-                kernel = kernels.kernel_for(rule)
-                library.impl(rule.op, kernel, rule.key, with_keyset=True, allow_override=True)
+                internals.register(library, rule.name, rule.key, kernels.kernel_for(rule))
         undo.enter_context(vmap_itself.repaired())
         return undo.pop_all()

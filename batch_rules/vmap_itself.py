@@ -1,13 +1,14 @@
-"""Repairs to vmap's own Python code, which no rule for an op could make."""
+"""Repairs to torch's own Python code, which no rule for an op could make."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from batch_rules import internals
 from batch_rules.empty_batch import with_a_stand_in_lane
+from batch_rules.internals import vmap_module
 
 
 def _placing_outputs(
@@ -19,28 +20,34 @@ def _placing_outputs(
     return remove(name, output, level, size, out_dim)
 
 
+def _flattening_plain_weights(flatten: Callable[..., None], rnn: nn.RNNBase) -> None:
+    """On CUDA it reads the address of each weight, which one that a transform wraps has not."""
+    if not any(map(internals.is_wrapped, internals.weights_of(rnn))):
+        flatten(rnn)
+
+
 @contextmanager
 def repaired() -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(_wrapping("_flat_vmap", with_a_stand_in_lane))
+        stack.enter_context(_wrapping(vmap_module, "_flat_vmap", with_a_stand_in_lane))
+        stack.enter_context(_wrapping(nn.RNNBase, "flatten_parameters", _flattening_plain_weights))
         if internals.RELEASE < (2, 14):
-            stack.enter_context(_wrapping("_maybe_remove_batch_dim", _placing_outputs))
+            stack.enter_context(_wrapping(vmap_module, "_maybe_remove_batch_dim", _placing_outputs))
         yield
 
 
 @contextmanager
-def _wrapping(name: str, repair: Callable[..., Any]) -> Iterator[None]:
+def _wrapping(owner: Any, name: str, repair: Callable[..., Any]) -> Iterator[None]:
     """If someone has wrapped it again meanwhile, theirs stays, and ours passes calls through."""
-    module, is_on = internals.vmap_module, True
-    original = getattr(module, name)
+    original, is_on = getattr(owner, name), True
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return repair(original, *args, **kwargs) if is_on else original(*args, **kwargs)
 
-    setattr(module, name, wrapper)
+    setattr(owner, name, wrapper)
     try:
         yield
     finally:
         is_on = False
-        if getattr(module, name) is wrapper:
-            setattr(module, name, original)
+        if getattr(owner, name) is wrapper:
+            setattr(owner, name, original)

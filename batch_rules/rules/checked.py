@@ -1,49 +1,113 @@
 """Rules of torch's that compute rightly, but accept invalid calls or return another dtype.
 
-Every kernel here first probes the eager op, which is all that these need.
+An ordinary call goes straight to torch. Any other is first shown to the probe, which is all that
+most of these need.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from batch_rules import internals
+from batch_rules.conditions import Condition, fits, has_one_dtype, has_shape, unless
 from batch_rules.registry import precedes, wraps
 
-_PRODUCTS = "addbmm addmm addmv baddbmm bmm dot inner linalg_vecdot matmul mv tensordot vdot"
-_POINTWISE = "addcdiv addcmul clamp.Tensor complex heaviside polar where.self"
-_LAYERS = (
-    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d.input conv_transpose3d.input "
-    "conv1d.padding conv2d.padding conv3d.padding "
-    "cross_entropy_loss max_pool1d native_group_norm native_layer_norm "
-    "prelu"
-)
-_LINALG = "cdist linalg_householder_product pinverse tril triu"
-_SHAPES = "constant_pad_nd expand expand_copy"
-_SEARCHES = "searchsorted.Tensor"
-_RANGES = " ".join(
-    f"{name}.{ends}"
-    for name in ("linspace", "logspace")
-    for ends in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
-)
-_NAMES = " ".join([_PRODUCTS, _POINTWISE, _LAYERS, _LINALG, _SHAPES, _SEARCHES, _RANGES]).split()
+Stock = Callable[..., Any]
 
 
-# torch decomposes the first two before any batching rule could see them. It registers the rules
-# behind the others from Python, and overriding those would break them for the rest of the process.
-@precedes(
-    *("aten::linear", "aten::binary_cross_entropy_with_logits", "aten::addr", "aten::nll_loss_nd"),
-    when=lambda *_: internals.is_under_vmap(),
-)
-@wraps(*(f"aten::{name}" for name in _NAMES))
-def as_torch_does(stock: Callable[..., Any], *args: Any) -> Any:
+def as_torch_does(stock: Stock, *args: Any) -> Any:
     return stock(*args)
 
 
-@wraps("aten::convolution")
-def convolution(
-    stock: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
-) -> Tensor:
-    """The kernel for one sample takes a bias of any dtype, but those for a batch do not."""
-    return stock(x, weight, None if bias is None else bias.to(x.dtype), *options)
+def checked(names: str, is_ordinary: Condition) -> None:
+    wraps(*(f"aten::{name}" for name in names.split()), when=unless(is_ordinary))(as_torch_does)
+
+
+def checked_before_autograd(name: str, is_ordinary: Condition) -> None:
+    """For an op that torch decomposes before any batching rule could see it.
+
+    Also for one whose rule torch registers from Python: overriding that would break it for the
+    rest of the process.
+    """
+    is_unusual = unless(is_ordinary)
+    precedes(name, when=lambda *args: is_unusual(*args) and internals.is_under_vmap())(
+        as_torch_does
+    )
+
+
+def _are_alike_and_have_dims(x: Tensor, y: Tensor, *_: Any) -> bool:
+    return x.dtype is y.dtype and x.dim() > 0 and y.dim() > 0
+
+
+def _are_paired_matrices(x: Tensor, y: Tensor) -> bool:
+    return x.dtype is y.dtype and x.dim() == y.dim() == 3 and x.shape[0] == y.shape[0]
+
+
+def _is_an_outer_product(x: Tensor, u: Tensor, v: Tensor, *_: Any) -> bool:
+    is_real = x.is_floating_point() and has_one_dtype(x, u, v)
+    return is_real and u.dim() == v.dim() == 1 and fits(x, (*u.shape, *v.shape))
+
+
+def _has_a_class_for_each_row(x: Tensor, target: Tensor, weight: Tensor | None, *_: Any) -> bool:
+    classes = int(x.dim() > 1)
+    return (
+        target.dtype is torch.long
+        and target.shape == x.shape[:classes] + x.shape[classes + 1 :]
+        and has_one_dtype(x, weight)
+        and has_shape([x.shape[classes]], weight)
+    )
+
+
+def _has_a_target_for_each_logit(x: Tensor, target: Tensor, *rest: Any) -> bool:
+    weights = rest[:2]
+    is_alike = x.shape == target.shape and has_one_dtype(x, target, *weights)
+    return is_alike and all(fits(weight, x.shape) for weight in weights)
+
+
+def _normalises_last_dims(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, _: Any) -> bool:
+    is_alike = has_one_dtype(x, weight, bias) and has_shape(shape, weight, bias)
+    return is_alike and len(shape) > 0 and x.shape[-len(shape) :] == tuple(shape)
+
+
+def _normalises_channels(x: Tensor, weight: Any, bias: Any, *sizes: int) -> bool:
+    samples, channels, places, groups, _ = sizes
+    is_alike = has_one_dtype(x, weight, bias) and has_shape([channels], weight, bias)
+    is_as_told = x.shape[:2] == (samples, channels) and x.shape[2:].numel() == places
+    return is_alike and is_as_told and groups > 0 and channels % groups == 0
+
+
+def _keeps_only_dims_that_exist(x: Tensor, size: Sequence[int], _: bool) -> bool:
+    added = len(size) - x.dim()
+    return added >= 0 and all(n >= 0 for n in size[:added])
+
+
+def _has_a_sequence_for_each_row(sequence: Tensor, values: Tensor, *options: Any) -> bool:
+    is_paired = sequence.dim() > 1 and sequence.shape[:-1] == values.shape[:-1]
+    is_alike = sequence.dtype is values.dtype and has_shape(sequence.shape, options[-1])
+    return is_alike and (sequence.dim() == 1 or is_paired)
+
+
+def _has_plain_ends(start: Any, end: Any, *rest: Any) -> bool:
+    has_dtype = any(isinstance(option, torch.dtype) for option in rest)
+    return has_dtype and not any(isinstance(x, Tensor) and x.dim() for x in (start, end))
+
+
+checked("cdist dot inner linalg_vecdot matmul mv tensordot vdot", _are_alike_and_have_dims)
+checked("bmm", _are_paired_matrices)
+checked("addcdiv addcmul clamp.Tensor complex heaviside pinverse polar prelu", has_one_dtype)
+checked("where.self", lambda mask, x, y: x.dtype is y.dtype)
+checked("cross_entropy_loss", _has_a_class_for_each_row)
+checked("native_layer_norm", _normalises_last_dims)
+checked("native_group_norm", _normalises_channels)
+checked("linalg_householder_product", lambda x, tau: x.dim() == tau.dim() + 1 > 1)
+checked("tril triu", lambda x, _: x.dim() > 1)
+checked("constant_pad_nd", lambda x, pad, _: len(pad) <= 2 * x.dim())
+checked("expand expand_copy", _keeps_only_dims_that_exist)
+checked("searchsorted.Tensor", _has_a_sequence_for_each_row)
+for _ends in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor"):
+    checked(f"linspace.{_ends} logspace.{_ends}", _has_plain_ends)
+checked_before_autograd("aten::addr", _is_an_outer_product)
+checked_before_autograd("aten::nll_loss_nd", _has_a_class_for_each_row)
+checked_before_autograd("aten::binary_cross_entropy_with_logits", _has_a_target_for_each_logit)

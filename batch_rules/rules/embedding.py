@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from batch_rules import internals
-from batch_rules.kernels import on_batches
+from batch_rules.conditions import (
+    LARGE,
+    has_lanes,
+    is_differentiated,
+    is_large,
+    is_shared,
+)
+from batch_rules.lanes import on_batches
 from batch_rules.registry import batches, decomposes, precedes, wraps
 from batch_rules.shapes import aten, fold, is_beyond_one_backward, unfold
 
@@ -16,30 +23,36 @@ _SUM, _MEAN, _MAX = range(3)
 _KERNELS = ["", "_forward_only", "_backward", "_per_sample_weights_backward"]
 
 
-@wraps("aten::embedding", when=lambda weight, *_: internals.is_batched(weight))
+@wraps(
+    "aten::embedding",
+    when=lambda weight, indices, *_: not (is_shared(weight) or is_shared(indices)),
+    skips_probe=lambda weight, *_: weight.dim() == 2,
+)
 def embedding(
     stock: Callable[..., Tensor], weight: Tensor, indices: Tensor, padding_idx: int, *options: Any
 ) -> Tensor:
     """torch's rule stacks the tables, so only lane 0 has padding, and indices reach other lanes."""
-    if not all(map(internals.is_batched, (weight, indices))):
-        return stock(weight, indices, padding_idx, *options)
     is_outside = (indices < 0) | (indices >= len(weight))
     before_every_table = torch.iinfo(indices.dtype).min
     rows = stock(weight, indices.masked_fill(is_outside, before_every_table), -1, *options)
-    if padding_idx < 0:
+    if not (0 <= padding_idx < len(weight) and is_differentiated(weight)):
         return rows
-    one_index = torch.full((1,), padding_idx, device=indices.device)
-    padding = stock(weight, one_index, padding_idx, *options)[0]
-    return torch.where((indices == padding_idx)[..., None], padding, rows)
+    # Looked up in a table of its own, the padding row has a tangent but gets no gradient.
+    one_index = torch.zeros(1, dtype=torch.long, device=indices.device)
+    padding = torch.embedding(weight[padding_idx][None], one_index, 0)
+    return torch.where((indices == padding_idx)[..., None], padding[0], rows)
+
+
+def _can_join_bags(weight: Tensor) -> bool:
+    """With one table for all lanes and no derivative, the kernel can take all bags at once."""
+    return internals.is_vmap_innermost() and not (has_lanes(weight) or internals.derivative_modes())
 
 
 def _has_plain_bags(weight: Tensor, indices: Tensor, offsets: Tensor, *options: Any) -> bool:
     """Whether the bags tile the indices. What the kernel does otherwise is left to it."""
-    scale_grad_by_freq, mode, _, _, include_last_offset, _ = options
-    if scale_grad_by_freq or not (internals.is_under_vmap() or is_beyond_one_backward()):
-        return False
-
-    if not internals.is_known_within(indices, len(weight)):
+    scale_grad_by_freq, mode, _, factors, include_last_offset, _ = options
+    is_needed = has_lanes(weight, indices, offsets, factors) or is_beyond_one_backward()
+    if scale_grad_by_freq or not is_needed:
         return False
 
     def tile() -> Tensor:
@@ -47,10 +60,21 @@ def _has_plain_bags(weight: Tensor, indices: Tensor, offsets: Tensor, *options: 
         in_order = (offsets[0] == 0) & (offsets <= ends).all()
         return in_order & (offsets[-1] == len(indices)) if include_last_offset else in_order
 
+    if _can_join_bags(weight):
+        return internals.holds(tile)
+    if _are_rows_costly(weight, indices) or not internals.is_known_within(indices, len(weight)):
+        return False
     # Whether the kernel's maximum is NaN depends on where in its bag the NaN lies.
     return internals.holds(tile) and (
-        mode != _MAX or internals.holds(lambda: ~weight.sum().isnan())
+        mode != _MAX or internals.holds(lambda: ~torch.embedding(weight, indices).sum().isnan())
     )
+
+
+def _are_rows_costly(weight: Tensor, indices: Tensor) -> bool:
+    """The kernel never holds the rows that it looks up, but its gradient is a whole table."""
+    is_dwarfed = weight.requires_grad and 8 * len(indices) < len(weight)
+    is_large = len(indices) * weight.shape[1] > 4 * LARGE
+    return is_large and not is_dwarfed and not is_beyond_one_backward()
 
 
 @precedes(
@@ -74,17 +98,14 @@ def embedding_bag(
 
     The other three outputs, which only the kernel's own backward reads, are empty.
     """
-    lookups = [x for x in (indices, offsets, per_sample_weights) if x is not None]
-    is_plain = not (internals.derivative_modes() or internals.peel(weight)[1])
-    if is_plain and not any(map(internals.is_batched, lookups)):
-        options = mode, sparse, per_sample_weights, include_last_offset, padding_idx
-        return stock(weight, indices, offsets, scale_grad_by_freq, *options)
     count = len(offsets) - include_last_offset
-    if is_plain:
+    if _can_join_bags(weight):
         all_bags = partial(_all_bags, weight, mode, sparse, padding_idx)
         joined = on_batches(all_bags, [indices, offsets[:count], per_sample_weights])
         if joined is not None:
             return joined, *[offsets[:0]] * 3
+        options = mode, sparse, per_sample_weights, include_last_offset, padding_idx
+        return stock(weight, indices, offsets, scale_grad_by_freq, *options)
     begun = torch.zeros(len(indices) + 1, dtype=torch.long, device=indices.device)
     begun = begun.scatter_add(0, offsets.long(), torch.ones_like(offsets, dtype=torch.long))
     bags = begun[:-1].cumsum(0) - 1
@@ -121,7 +142,6 @@ def _first_maxima(rows: Tensor, places: Tensor, bins: Tensor) -> Tensor:
 def _all_bags(
     weight: Tensor, mode: int, sparse: bool, padding_idx: int | None, *batches: Tensor
 ) -> Tensor:
-    """With one table for all lanes, the kernel can take all their bags at once."""
     indices, offsets, factors = batches
     starts = torch.arange(len(indices), dtype=offsets.dtype, device=offsets.device)
     offsets = offsets + starts[:, None] * indices.shape[1]
@@ -132,7 +152,7 @@ def _all_bags(
 
 def _only_the_first_is_batched(*args: Any) -> bool:
     """As under jacrev, whose forward pass ran the kernel."""
-    return not any(isinstance(x, Tensor) and internals.peel(x)[1] for x in args[1:])
+    return not has_lanes(*args[1:])
 
 
 @batches(
@@ -151,7 +171,11 @@ def embedding_bag_backward(grad: Tensor, *rest: Any) -> Tensor:
     return wide.unflatten(1, (len(grad), grad.shape[2])).movedim(1, 0)
 
 
-@decomposes("aten::_embedding_bag_per_sample_weights_backward", when=_only_the_first_is_batched)
+@decomposes(
+    "aten::_embedding_bag_per_sample_weights_backward",
+    when=_only_the_first_is_batched,
+    loops_when=lambda grad, weight, indices, *_: len(indices) * weight.shape[1] > LARGE,
+)
 def per_sample_weights_backward(
     grad: Tensor, weight: Tensor, indices: Tensor, offsets: Tensor, *rest: Any
 ) -> Tensor:
@@ -161,7 +185,14 @@ def per_sample_weights_backward(
     return products.where(indices != rest[-1], 0)
 
 
-@decomposes("aten::embedding_renorm_")
+@decomposes(
+    "aten::embedding_renorm_",
+    when=lambda weight, indices, *_: (
+        has_lanes(weight)
+        and (internals.is_known_within(indices, len(weight)) or not internals.can_read_values())
+    ),
+    loops_when=lambda weight, *_: is_large(weight) and not is_shared(weight),
+)
 def embedding_renorm_(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
     is_used = torch.zeros(len(weight), dtype=torch.bool, device=weight.device)
     is_used = is_used.scatter(0, indices.flatten().long(), True)

@@ -1,38 +1,34 @@
 """Counting values into bins, and hashing them."""
 
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from collections.abc import Sequence
+from functools import reduce
 from math import prod
 
 import torch
 from torch import Tensor
 
 from batch_rules import internals
-from batch_rules.kernels import on_batches
-from batch_rules.registry import batches, decomposes, wraps
+from batch_rules.conditions import is_large
+from batch_rules.registry import batches, decomposes
 from batch_rules.shapes import as_rows, aten, shifted
 
 Range = Sequence[float] | None
 
 
-@wraps("aten::bincount")
-def bincount(
-    stock: Callable[..., Tensor], x: Tensor, weights: Tensor | None, minlength: int
-) -> Tensor:
-    """Only where `minlength` fixes the length. Beyond that it depends on each lane's data."""
-    if not internals.is_known_within(x, minlength):
-        return stock(x, weights, minlength)
-    totals = on_batches(partial(_lane_totals, minlength), [x, weights])
-    return stock(x, weights, minlength) if totals is None else totals
-
-
-def _lane_totals(size: int, places: Tensor, weights: Tensor | None) -> Tensor:
+# Only where `minlength` fixes the length. Beyond that it depends on each lane's data.
+@batches(
+    "aten::bincount",
+    repairs=True,
+    when=lambda x, weights, minlength: internals.is_known_within(x, minlength),
+    loops_when=is_large,
+)
+def bincount(places: Tensor, weights: Tensor | None, minlength: int) -> Tensor:
     places = places.long()
     if weights is None:
         weights = places.new_ones(()).expand_as(places)
     elif weights.dtype is not torch.float32:
         weights = weights.double()
-    return weights.new_zeros(len(places), size).scatter_add(1, places, weights)
+    return weights.new_zeros(len(places), minlength).scatter_add(1, places, weights)
 
 
 def _has_a_plain_range(x: Tensor, bins: int, min: float, max: float) -> bool:
@@ -43,7 +39,7 @@ def _has_a_plain_range(x: Tensor, bins: int, min: float, max: float) -> bool:
     return min != max or not internals.can_read_values() or internals.holds(lambda: x.abs() < limit)
 
 
-@batches("aten::histc", when=_has_a_plain_range)
+@batches("aten::histc", when=_has_a_plain_range, loops_when=is_large)
 def histc(x: Tensor, bins: int, min: float, max: float) -> Tensor:
     """Each step rounds as the kernel's does, so that a value on an edge falls on the same side."""
     rows = as_rows(x.detach())
@@ -53,7 +49,7 @@ def histc(x: Tensor, bins: int, min: float, max: float) -> Tensor:
         low, high = least - (least == most).int(), most + (least == most).int()
     places = ((rows - low) * bins / (high - low)).long().clamp_min_(0).clamp_max_(bins - 1)
     inside = (rows.clamp(low, high) == rows).to(x.dtype)
-    return inside.new_zeros(len(rows), bins).scatter_add(1, places, inside)
+    return inside.new_zeros(len(rows), bins).scatter_add_(1, places, inside)
 
 
 def _even_edges(values: Tensor, bins: int, bounds: Range) -> Tensor:

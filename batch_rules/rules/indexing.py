@@ -1,14 +1,21 @@
-"""Reading and writing at indices and masks."""
+"""Reading and writing at indices."""
 
 from collections.abc import Callable
-from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from batch_rules import internals
-from batch_rules.registry import batches, decomposes, precedes, wraps
+from batch_rules.conditions import (
+    has_lanes,
+    has_one_dtype,
+    has_shape,
+    is_large,
+    shares_much,
+    unless,
+)
+from batch_rules.registry import batches, precedes, wraps
 from batch_rules.shapes import as_rows, aten, fold, shifted
 
 Stock = Callable[..., Tensor]
@@ -23,10 +30,14 @@ def _needs_no_care(index: Tensor, size: int) -> bool:
     return index.is_cpu and internals.is_known_within(index, size)
 
 
+def _is_a_plain_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> bool:
+    return not (isinstance(value, Tensor) or has_lanes(index)) and x.dim() > 0 and index.dim() == 1
+
+
 @precedes(
     "aten::index_fill.int_Tensor",
     "aten::index_fill.int_Scalar",
-    when=lambda *_: internals.is_under_vmap() or bool(internals.derivative_modes()),
+    when=lambda *args: internals.is_under_vmap() and not _is_a_plain_fill(*args),
 )
 def index_fill(stock: Stock, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     """torch's rule gives all lanes one value, and its backward needs `unique`."""
@@ -37,13 +48,23 @@ def index_fill(stock: Stock, x: Tensor, dim: int, index: Tensor, value: Any) -> 
     return x.masked_fill(chosen.view(shape), value)
 
 
-@wraps("aten::index_select", "aten::index_add", "aten::index_copy")
+def _indexes_whole_slices(x: Tensor, dim: int, index: Tensor, *rest: Any) -> bool:
+    if index.dim() != 1 or not x.dim():
+        return False
+    shape = list(x.shape)
+    shape[dim] = index.shape[0]
+    return has_shape(shape, *rest[:1]) and has_one_dtype(x, *rest[:1])
+
+
+@wraps(
+    "aten::index_select", "aten::index_add", "aten::index_copy", when=unless(_indexes_whole_slices)
+)
 def with_index_vector(stock: Stock, x: Tensor, dim: int, index: Tensor, *args: Any) -> Tensor:
     """torch's rules take the lanes of a 0-d index for its entries."""
     return stock(x, dim, index if index.dim() else index[None], *args)
 
 
-@batches("aten::index_reduce")
+@batches("aten::index_reduce", loops_when=is_large)
 def index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool
 ) -> Tensor:
@@ -65,115 +86,82 @@ def index_reduce(
     return joined.view(x.shape)
 
 
-@batches("aten::take")
+# Flattening a lane that is not contiguous would copy all of it, however few entries are taken.
+@batches("aten::take", loops_when=lambda x, index: is_large(x) and not x.is_contiguous())
 def take(x: Tensor, index: Tensor) -> Tensor:
     rows = as_rows(x)
     return rows.gather(1, _from_the_front(as_rows(index), rows.shape[1])).view(index.shape)
 
 
-@batches("aten::put")
+@batches("aten::put", loops_when=is_large)
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     rows = as_rows(x)
     scatter = rows.scatter_add if accumulate else rows.scatter
     return scatter(1, _from_the_front(as_rows(index), rows.shape[1]), as_rows(source)).view(x.shape)
 
 
-@precedes("aten::take_along_dim")
+@precedes(
+    "aten::take_along_dim", when=lambda x, indices, dim: dim is None and has_lanes(x, indices)
+)
 def take_along_dim(stock: Stock, x: Tensor, indices: Tensor, dim: int | None) -> Tensor:
     """torch flattens with `view`, which a batch dim in the middle defeats."""
-    return x.flatten().gather(0, indices.flatten()) if dim is None else stock(x, indices, dim)
+    return x.flatten().gather(0, indices.flatten())
 
 
-@precedes("aten::one_hot", when=lambda *_: internals.is_under_vmap())
-def one_hot(stock: Stock, x: Tensor, num_classes: int) -> Tensor:
-    """torch's rule gives a class out of range a row of zeros."""
+def _has_a_stray_class(x: Tensor, num_classes: int) -> bool:
+    """Also on other devices, where the eager op would end in a device-side assert."""
     is_checkable = num_classes > 0 and internals.can_read_values() and not x.is_meta
-    if is_checkable and not internals.is_known_within(x, num_classes):
+    return is_checkable and not internals.is_known_within(x, num_classes)
+
+
+def _is_a_plain_one_hot(x: Tensor, num_classes: int) -> bool:
+    return x.dtype is torch.long and x.is_contiguous() and not _has_a_stray_class(x, num_classes)
+
+
+@precedes(
+    "aten::one_hot", when=lambda *args: internals.is_under_vmap() and not _is_a_plain_one_hot(*args)
+)
+def one_hot(stock: Stock, x: Tensor, num_classes: int) -> Tensor:
+    """torch's rule gives a class out of range a row of zeros, and its result the strides of x."""
+    if _has_a_stray_class(x, num_classes):
         raise RuntimeError(f"Class values must be non-negative and smaller than {num_classes}.")
-    return stock(x, num_classes)
+    return stock(x.contiguous(), num_classes)
 
 
-def _ranks_in(mask: Tensor) -> Tensor:
-    """1, 2, 3 and so on where the flattened mask is set, and 0 elsewhere."""
-    return mask.flatten().cumsum(0) * mask.flatten()
-
-
-@decomposes("aten::masked_scatter")
-def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    x, mask = torch.broadcast_tensors(x, mask)
-    if not source.numel():  # still an error if the mask asks for any
-        return torch.where(mask, source.new_zeros(1).gather(0, _ranks_in(mask)).view(x.shape), x)
-    values = source.flatten().gather(0, mask.flatten().cumsum(0).sub_(1).clamp_min_(0))
-    return torch.where(mask, values.view(x.shape), x).contiguous()
-
-
-@decomposes("aten::masked_scatter_backward")
-def masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: list[int]) -> Tensor:
-    grad, mask = torch.broadcast_tensors(grad, mask)
-    gathered = grad.new_zeros(1 + prod(sizes)).scatter_add(0, _ranks_in(mask), grad.flatten())
-    return gathered[1:].view(sizes)
-
-
-@decomposes("aten::masked_select_backward", repairs=True)
-def masked_select_backward(grad: Tensor, input: Tensor, mask: Tensor) -> Tensor:
-    return masked_scatter(torch.zeros_like(input), mask, grad)
-
-
-@decomposes("aten::nonzero_static")
-def nonzero_static(x: Tensor, size: int, fill_value: int) -> Tensor:
-    counts = (x.flatten() != 0).cumsum(0)
-    places = torch.searchsorted(counts, torch.arange(1, size + 1, device=x.device))[:, None]
-    strides = [max(1, prod(x.shape[d + 1 :])) for d in range(x.dim())]
-    sizes = [max(1, n) for n in x.shape]
-    divisors, moduli = (
-        torch.tensor(v, dtype=torch.long, device=x.device) for v in (strides, sizes)
-    )
-    return torch.where(places < x.numel(), places // divisors % moduli, fill_value)
-
-
-def _holds_the_number(sequence: Tensor, number: float, *_: Any) -> bool:
-    dtype = torch.result_type(sequence, number)
-    if dtype is torch.bool or dtype.is_complex:
+def _fills_at_a_mask(x: Tensor, indices: list[Any], values: Tensor, accumulate: bool) -> bool:
+    """The eager op takes such a call for `masked_fill`, but torch's rule does not always."""
+    if accumulate or len(indices) != 1 or indices[0] is None or indices[0].dtype is not torch.bool:
         return False
-    return dtype.is_floating_point or torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
+    is_unusual = not indices[0].dim() or values.dtype is not x.dtype
+    return is_unusual and not values.dim() and indices[0].shape == x.shape[: indices[0].dim()]
 
 
-@decomposes("aten::searchsorted.Scalar", repairs=True, when=_holds_the_number)
-def searchsorted(sequence: Tensor, self: float, *options: Any) -> Tensor:
-    """Where torch has a rule, it accepts a 0-d sequence and hands the number on as a tensor."""
-    out_int32, right, side, sorter = options
-    value = torch.full((1,), self, dtype=torch.result_type(sequence, self), device=sequence.device)
-    found = torch.searchsorted(
-        sequence, value, out_int32=out_int32, right=right, side=side, sorter=sorter
-    )
-    return found[0]
+def _spread(mask: Tensor, x: Tensor) -> Tensor:
+    return mask[(..., *[None] * (x.dim() - mask.dim()))]
 
 
-@decomposes("aten::isin.Tensor_Tensor", repairs=True)
-def isin(elements: Tensor, test_elements: Tensor, assume_unique: bool, invert: bool) -> Tensor:
-    if not test_elements.numel():
-        return torch.full_like(elements, invert, dtype=torch.bool)
-    common = torch.result_type(elements, test_elements)  # a lane that is 0-d does not widen
-    elements, test_elements = elements.to(common), test_elements.to(common)
-    # NaN would upset the search, and equals nothing anyway.
-    known = test_elements.flatten()
-    ordered = known.where(known == known, known.nan_to_num(-torch.inf).amax()).sort().values
-    places = torch.searchsorted(ordered, elements.flatten()).clamp(max=len(ordered) - 1)
-    found = (ordered.gather(0, places) == elements.flatten()) & (known == known).any()
-    return (found != invert).view(elements.shape)
+@wraps("aten::index_put", when=_fills_at_a_mask)
+def index_put(stock: Stock, x: Tensor, indices: list[Tensor], values: Tensor, *_: Any) -> Tensor:
+    return x.masked_fill(_spread(indices[0], x), values)
 
 
-@decomposes("aten::isin.Tensor_Scalar")
-def is_scalar(elements: Tensor, test_element: float, assume_unique: bool, invert: bool) -> Tensor:
-    return (elements == test_element) != invert
+@wraps("aten::index_put_", when=_fills_at_a_mask)
+def index_put_(stock: Stock, x: Tensor, indices: list[Tensor], values: Tensor, *_: Any) -> Tensor:
+    return x.masked_fill_(_spread(indices[0], x), values)
 
 
-@decomposes("aten::isin.Scalar_Tensor")
-def has_scalar(element: float, test_elements: Tensor, assume_unique: bool, invert: bool) -> Tensor:
-    return (test_elements == element).any() != invert
+@precedes(
+    "aten::tensor_split.tensor_indices_or_sections",
+    when=lambda x, cuts, dim: (
+        internals.is_wrapped(cuts) and not has_lanes(cuts) and internals.can_read_values()
+    ),
+)
+def tensor_split(stock: Stock, x: Tensor, tensor_indices_or_sections: Tensor, dim: int) -> Any:
+    """torch reads the indices through their memory, which they have none of under `grad`."""
+    return x.tensor_split(internals.as_list(tensor_indices_or_sections), dim)
 
 
-@batches("aten::segment_reduce")
+@batches("aten::segment_reduce", loops_when=shares_much)
 def segment_reduce(
     data: Tensor,
     reduce: str,
@@ -188,7 +176,7 @@ def segment_reduce(
     return aten.segment_reduce(data, reduce, **segments, unsafe=unsafe, initial=initial)
 
 
-@batches("aten::_segment_reduce_backward")
+@batches("aten::_segment_reduce_backward", loops_when=shares_much)
 def segment_reduce_backward(grad: Tensor, output: Tensor, data: Tensor, *rest: Any) -> Tensor:
     reduce, lengths, offsets, axis, initial = rest
     segments = {"lengths": lengths, "offsets": offsets, "axis": shifted(axis, data)}

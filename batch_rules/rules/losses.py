@@ -8,8 +8,27 @@ import torch
 from torch import Tensor
 
 from batch_rules import internals
+from batch_rules.conditions import (
+    LARGE,
+    has_lanes,
+    has_one_dtype,
+    has_shape,
+    is_large,
+    shares_much,
+    unless,
+)
 from batch_rules.registry import batches, decomposes, overload, precedes
-from batch_rules.shapes import MEAN, NONE, aligned, as_rows, aten, eager, fold, unfold
+from batch_rules.shapes import (
+    MEAN,
+    NONE,
+    aligned,
+    as_rows,
+    aten,
+    eager,
+    fold,
+    is_beyond_one_backward,
+    unfold,
+)
 
 
 def _reduced(losses: Tensor, reduction: int) -> Tensor:
@@ -29,19 +48,25 @@ def _broadcast(values: list[Any]) -> list[Any]:
     return [next(tensors) if isinstance(value, Tensor) else value for value in values]
 
 
+def _compares_like_with_like(x: Tensor, *rest: Any) -> bool:
+    tensors = [each for each in rest if isinstance(each, Tensor)]
+    return has_shape(x.shape, *tensors) and has_one_dtype(x, *rest) and internals.vmap_depth() < 2
+
+
 def elementwise_loss(name: str, repairs: bool) -> None:
     """torch's own rules fail when two vmaps batch one argument each."""
     op, at = eager(name), _reduction_at(name)
+    options = {"when": unless(_compares_like_with_like)} if repairs else {"loops_when": is_large}
 
-    @batches(name, repairs=repairs, broadcasts=True)
+    @batches(name, repairs=repairs, broadcasts=True, **options)
     def rule(*args: Any) -> Tensor:
         return _reduced(op(*_broadcast([*args[:at], NONE, *args[at + 1 :]])), args[at])
 
 
-def elementwise_loss_backward(name: str, repairs: bool) -> None:
+def elementwise_loss_backward(name: str) -> None:
     op, at = eager(name), _reduction_at(name)
 
-    @batches(name, repairs=repairs, broadcasts=True)
+    @batches(name, broadcasts=True)
     def rule(*args: Any) -> Tensor:
         grads = op(*_broadcast([*args[:at], NONE, *args[at + 1 :]]))
         return grads / prod(args[1].shape[1:]) if args[at] == MEAN else grads
@@ -50,10 +75,13 @@ def elementwise_loss_backward(name: str, repairs: bool) -> None:
 for _name in ("binary_cross_entropy", "huber_loss", "mse_loss", "smooth_l1_loss"):
     elementwise_loss(f"aten::{_name}", repairs=True)
 elementwise_loss("aten::soft_margin_loss", repairs=False)
-elementwise_loss_backward("aten::soft_margin_loss_backward", repairs=False)
+elementwise_loss_backward("aten::soft_margin_loss_backward")
 
 
-@precedes("aten::multi_margin_loss", avoids=["aten::multi_margin_loss_backward"])
+@precedes(
+    "aten::multi_margin_loss",
+    when=lambda *args: is_beyond_one_backward() or (has_lanes(*args) and not is_large(*args)),
+)
 def multi_margin_loss(
     stock: Callable[..., Tensor],
     x: Tensor,
@@ -74,12 +102,20 @@ def multi_margin_loss(
     return losses.mean() if reduction == MEAN else losses.sum()
 
 
+@decomposes("aten::multi_margin_loss_backward", when=lambda grad, *rest: not has_lanes(*rest))
+def multi_margin_loss_backward(grad: Tensor, *rest: Any) -> Tensor:
+    """As under jacrev, whose forward pass ran the kernel. The result is linear in `grad`."""
+    ones = torch.ones(grad.shape, dtype=grad.dtype, device=grad.device)
+    slopes = aten.multi_margin_loss_backward(ones, *rest)
+    return slopes * (grad[:, None] if grad.dim() and slopes.dim() == 2 else grad.reshape(()))
+
+
 def _samples(batch: Tensor, like: Tensor) -> Tensor:
     """One row per sample of every lane."""
     return fold(batch) if like.dim() == 3 else as_rows(batch)
 
 
-@batches("aten::multilabel_margin_loss_forward")
+@batches("aten::multilabel_margin_loss_forward", loops_when=shares_much)
 def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
     losses, is_target = aten.multilabel_margin_loss_forward.default(
         _samples(x, x), _samples(target, x), NONE
@@ -88,7 +124,7 @@ def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[T
     return _reduced(losses, reduction), is_target.view(target.shape)
 
 
-@batches("aten::multilabel_margin_loss_backward")
+@batches("aten::multilabel_margin_loss_backward", loops_when=shares_much)
 def multilabel_margin_loss_backward(
     grad: Tensor, self: Tensor, target: Tensor, reduction: int, is_target: Tensor
 ) -> Tensor:
@@ -98,7 +134,10 @@ def multilabel_margin_loss_backward(
     return aten.multilabel_margin_loss_backward(grads, x, target, NONE, is_target).view(self.shape)
 
 
-@precedes("aten::ctc_loss.IntList")
+@precedes(
+    "aten::ctc_loss.IntList",
+    when=lambda *args: has_lanes(*args) or bool(internals.derivative_modes()),
+)
 def ctc_loss_of_lists(stock: Any, log_probs: Tensor, targets: Tensor, *rest: Any) -> Tensor:
     """torch fills a tensor of lengths through its memory, which it has none of under `grad`."""
     if not internals.derivative_modes():
@@ -107,7 +146,9 @@ def ctc_loss_of_lists(stock: Any, log_probs: Tensor, targets: Tensor, *rest: Any
     return aten.ctc_loss.Tensor(log_probs, targets, *lengths, *rest[2:])
 
 
-@decomposes("aten::_use_cudnn_ctc_loss", "aten::_use_cudnn_ctc_loss.Tensor")
+@decomposes(
+    "aten::_use_cudnn_ctc_loss", "aten::_use_cudnn_ctc_loss.Tensor", skips_probe=lambda *_: True
+)
 def use_cudnn_ctc_loss(*args: Any) -> bool:
     """ctc_loss asks this first on CUDA. The native kernel has a rule, and cuDNN's has none."""
     return False
@@ -125,13 +166,22 @@ def _ctc_arguments(log_probs: Tensor, targets: Tensor, *lengths: Tensor | list[i
     return [log_probs.movedim(0, 1).flatten(1, 2), fold(targets).contiguous(), *folded]
 
 
-@batches("aten::_ctc_loss", "aten::_ctc_loss.Tensor")
+def _has_much_to_copy(log_probs: Tensor, *rest: Any) -> bool:
+    """Only with shared lengths: otherwise the lanes' tables differ in size, and do not stack."""
+    return log_probs.numel() > 4 * LARGE and not has_lanes(*rest[1:3])
+
+
+@batches("aten::_ctc_loss", "aten::_ctc_loss.Tensor", loops_when=_has_much_to_copy)
 def ctc_loss(*args: Any) -> tuple[Tensor, ...]:
     outputs = aten._ctc_loss(*_ctc_arguments(*args[:4]), *args[4:])
     return tuple(unfold(output, len(args[0])) for output in outputs)
 
 
-@batches("aten::_ctc_loss_backward", "aten::_ctc_loss_backward.Tensor")
+@batches(
+    "aten::_ctc_loss_backward",
+    "aten::_ctc_loss_backward.Tensor",
+    loops_when=lambda grad, *rest: _has_much_to_copy(*rest),
+)
 def ctc_loss_backward(grad: Tensor, log_probs: Tensor, *rest: Any) -> Tensor:
     problem = _ctc_arguments(log_probs, *rest[:3])
     grads = aten._ctc_loss_backward(fold(grad), *problem, *map(fold, rest[3:5]), *rest[5:])

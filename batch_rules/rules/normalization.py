@@ -7,18 +7,41 @@ import torch
 from torch import Tensor
 
 from batch_rules import internals
+from batch_rules.conditions import (
+    has_lanes,
+    has_one_dtype,
+    has_shape,
+    is_differentiated,
+    unless,
+)
 from batch_rules.registry import decomposes, wraps
 from batch_rules.shapes import aten
 
 Stock = Callable[..., tuple]
 
 
-@wraps("aten::native_batch_norm")
+def _updates_lanes(running: Sequence[Tensor | None], training: bool) -> bool:
+    return training and all(r is not None for r in running) and has_lanes(*running)
+
+
+def _is_a_plain_batch_norm(x: Tensor, *rest: Any) -> bool:
+    vectors, training = rest[:4], rest[4]
+    is_alike = x.dim() > 1 and has_one_dtype(x, *vectors) and has_shape(x.shape[1:2], *vectors)
+    return is_alike and not _updates_lanes(vectors[2:], training)
+
+
+@wraps("aten::native_batch_norm", when=unless(_is_a_plain_batch_norm))
 def batch_norm(stock: Stock, x: Tensor, weight: Any, bias: Any, *rest: Any) -> tuple:
     """torch's rule reshapes the running statistics, and updates the copy if that makes one."""
     *running, training, momentum, eps = rest
-    if not (training and all(r is not None and internals.is_batched(r) for r in running)):
+    if not _updates_lanes(running, training):
         return stock(x, weight, bias, *rest)
+    mean, var = running
+    if internals.lane_levels(mean) != internals.lane_levels(var):  # torch would lose one update
+        batch_norm(stock, x, weight, bias, mean, torch.ones_like(mean), training, momentum, eps)
+        return batch_norm(
+            stock, x, weight, bias, torch.zeros_like(var), var, training, momentum, eps
+        )
     dense = [r.new_empty(r.shape).copy_(r) for r in running]
     outputs = stock(x, weight, bias, *dense, training, momentum, eps)
     for statistic, updated in zip(running, dense):
@@ -64,29 +87,20 @@ def _gradients(
     return by_x, grad * normalized
 
 
-def _is_differentiated(*args: Any) -> bool:
-    """By a transform around this vmap, or by plain autograd outside all of them."""
-    return bool(internals.derivative_modes()) or internals.is_tracked(*args)
-
-
 def _masked(grads: Sequence[Tensor], output_mask: Sequence[bool]) -> tuple:
     return tuple(grad if is_wanted else None for grad, is_wanted in zip(grads, output_mask))
 
 
-@wraps("aten::native_layer_norm_backward")
+@wraps("aten::native_layer_norm_backward", when=is_differentiated)
 def layer_norm_backward(stock: Stock, grad: Tensor, input: Tensor, *rest: Any) -> tuple:
-    if not _is_differentiated(grad, input, *rest):
-        return stock(grad, input, *rest)
     shape, _, rstd, weight, _, output_mask = rest
     by_x, terms = _gradients(grad, input, weight, rstd, list(range(-len(shape), 0)))
     return _masked([by_x, terms.sum_to_size(shape), grad.sum_to_size(shape)], output_mask)
 
 
-@wraps("aten::native_batch_norm_backward")
+@wraps("aten::native_batch_norm_backward", when=lambda *args: args[7] and is_differentiated(*args))
 def batch_norm_backward(stock: Stock, grad: Tensor, input: Tensor, *rest: Any) -> tuple:
-    weight, _, _, _, rstd, training, _, output_mask = rest
-    if not (training and _is_differentiated(grad, input, *rest)):
-        return stock(grad, input, *rest)
+    weight, _, _, _, rstd, _, _, output_mask = rest
     over, per_channel = [0, *range(2, input.dim())], [-1] + [1] * (input.dim() - 2)
     weight = None if weight is None else weight.reshape(per_channel)
     by_x, terms = _gradients(grad, input, weight, rstd.reshape(per_channel), over)

@@ -1,4 +1,4 @@
-"""Ops that treat each element alone, and in-place forms of ops that have a rule."""
+"""Ops that treat each element, or each slice, alone."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 
 from batch_rules import internals
+from batch_rules.conditions import (
+    has_one_dtype,
+    is_large,
+    unless,
+)
 from batch_rules.registry import batches, decomposes, wraps
 from batch_rules.shapes import aligned, eager, fold, shifted
 
@@ -25,30 +30,11 @@ def pointwise(name: str) -> None:
         return op(*aligned(*args))
 
 
-def in_place(name: str) -> None:
-    op = eager(name.replace("_.", ".").removesuffix("_"))
-
-    @decomposes(name)
-    def rule(x: Tensor, *args: Any) -> Tensor:
-        # The op's backward may need x as it was. copy_ refuses if x is not batched.
-        return x.copy_(op(x.clone(), *args))
-
-
 for _name in ("_conj_physical", "fill.Scalar", "isclose", "special_airy_ai", "special_log_ndtr"):
     pointwise(f"aten::{_name}")
 for _name in _POLYNOMIALS:
     for _variant in ("", ".x_scalar", ".n_scalar"):
         pointwise(f"aten::special_{_name}{_variant}")
-for _name in (
-    "index_copy_",
-    "index_reduce_",
-    "lerp_.Tensor",
-    "masked_fill_.Tensor",
-    "masked_scatter_",
-):
-    in_place(f"aten::{_name}")
-for _name in ("aten::tril_", "aten::triu_"):
-    batches(_name)(eager(_name))
 
 
 def _value_fits(x: Tensor, mask: Tensor, value: Tensor) -> bool:
@@ -66,13 +52,13 @@ def masked_fill(x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
     return torch.where(mask, value.to(x.device, x.dtype), x).contiguous()
 
 
-@wraps("aten::lerp.Tensor")
+@wraps("aten::lerp.Tensor", when=unless(has_one_dtype))
 def lerp(stock: Callable[..., Tensor], x: Tensor, end: Tensor, weight: Tensor) -> Tensor:
     """Only a 0-d weight may have another dtype, and a batch of those is not 0-d."""
     return stock(x, end, weight if weight.dim() else weight.to(x.dtype))
 
 
-@batches("aten::renorm")
+@batches("aten::renorm", loops_when=is_large)
 def renorm(x: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     dim = shifted(dim, x)
     if dim != 1:

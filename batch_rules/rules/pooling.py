@@ -1,10 +1,15 @@
 """Pooling and resizing, which treat every channel alike, so lanes can pass for channels."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from batch_rules.registry import batches
+from batch_rules.conditions import (
+    shares_much,
+    unless,
+)
+from batch_rules.registry import batches, wraps
 from batch_rules.shapes import eager, fold, unfold
 
 
@@ -21,7 +26,7 @@ def max_unpool(rank: int) -> None:
     name = f"aten::max_unpool{rank}d"
     op = eager(name)
 
-    @batches(name)
+    @batches(name, loops_when=shares_much)
     def rule(x: Tensor, indices: Tensor, output_size: list[int], *options: Any) -> Tensor:
         if not x.numel():  # no samples is allowed, but no channels is not
             return x.reshape(*x.shape[:-rank], *output_size)
@@ -29,11 +34,20 @@ def max_unpool(rank: int) -> None:
         return _like(planes, x, rank)
 
 
+@wraps(
+    "aten::max_pool1d",
+    when=unless(lambda x, *_: x.is_floating_point() and x.stride(-1) <= x.stride(-2)),
+)
+def max_pool1d(stock: Callable[..., Tensor], x: Tensor, *options: Any) -> Tensor:
+    """torch's rule takes integers, and keeps transposed strides, neither of which the op does."""
+    return stock(x, *options).contiguous()
+
+
 def fractional_max_pool(rank: int) -> None:
     name = f"aten::fractional_max_pool{rank}d"
     forward, backward = eager(name), eager(f"{name}_backward")
 
-    @batches(name)
+    @batches(name, loops_when=shares_much)
     def rule(
         x: Tensor, kernel_size: list[int], output_size: list[int], random_samples: Tensor
     ) -> tuple[Tensor, ...]:
@@ -43,7 +57,7 @@ def fractional_max_pool(rank: int) -> None:
         outputs = forward(images, kernel_size, output_size, draws.contiguous())
         return tuple(unfold(y, len(x)) if has_samples else y for y in outputs)
 
-    @batches(f"{name}_backward")
+    @batches(f"{name}_backward", loops_when=shares_much)
     def backward_rule(grad: Tensor, self: Tensor, *rest: Any) -> Tensor:
         *sizes, indices = rest
         grad, x, indices = (b.flatten(0, -rank - 2).contiguous() for b in (grad, self, indices))

@@ -1,16 +1,25 @@
 """LSTM, GRU and RNN. torch's kernels update a state in place, which vmap cannot follow."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from batch_rules import internals
+from batch_rules.conditions import (
+    has_lanes,
+    is_shared,
+)
+from batch_rules.lanes import on_batches
 from batch_rules.registry import precedes
+from batch_rules.shapes import eager, is_beyond_one_backward
 
 State = Sequence[Tensor]  # the hidden state first
 # From the input's and the hidden state's share of the gates, and the state, to the next state.
 Cell = Callable[[Tensor, Tensor, State], State]
+_FEW_STEPS, _NARROW = 8, 64  # up to this length and hidden size, steps in Python cost little
 
 
 def _lstm(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
@@ -53,8 +62,52 @@ def _one_direction(
     return torch.stack(hidden[::-1] if backwards else hidden), state
 
 
+def _tensors_among(args: Sequence[Any]) -> list[Tensor]:
+    return [x for x in internals.tree_flatten(args)[0] if isinstance(x, Tensor)]
+
+
+def _is_needed(x: Tensor, *args: Any) -> bool:
+    """A plain first derivative keeps the kernels, except cuDNN's, which cannot take wrappers."""
+    is_needed = is_beyond_one_backward() or has_lanes(x, *_tensors_among(args))
+    return is_needed or (not x.is_cpu and bool(internals.derivative_modes()))
+
+
+def _is_faster_lane_by_lane(x: Tensor, hx: Any, params: list[Tensor], *options: Any) -> bool:
+    """torch's loop over oneDNN's LSTM, which steps in Python beat only for many small lanes."""
+    has_kernel = (
+        not isinstance(hx, Tensor)
+        and x.is_cpu
+        and x.dtype is torch.float32
+        and hx[0].shape == hx[1].shape
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.mkldnn.enabled
+    )
+    if not has_kernel or is_beyond_one_backward() or _can_join_lanes(params, *options):
+        return False
+    steps, lanes = x.shape[options[-1]], internals.lane_count(x, *hx, *params)
+    return steps > max(lanes // 2, _FEW_STEPS) or hx[0].shape[-1] > _NARROW
+
+
+def _can_join_lanes(params: list[Tensor], *options: Any) -> bool:
+    """With shared weights and no dropout, the lanes are only more samples."""
+    _, num_layers, dropout, train, *_ = options
+    drops = train and dropout and num_layers > 1
+    return internals.is_vmap_innermost() and not drops and all(map(is_shared, params))
+
+
+def _joined(op: Callable[..., Any], rest: Sequence[Any], x: Tensor, *state: Tensor) -> tuple:
+    """Samples lie in dim 1 of a state, and of a sequence too unless it is `batch_first`."""
+    dims = [0 if rest[-1] else 1, *[1] * len(state)]
+    lanes, samples = state[0].shape[0], state[0].shape[2]
+    x, *hx = (batch.movedim(0, d).flatten(d, d + 1) for batch, d in zip((x, *state), dims))
+    outputs = op(x, hx[0] if len(hx) == 1 else hx, *rest)
+    return tuple(y.unflatten(d, (lanes, samples)).movedim(d, 0) for y, d in zip(outputs, dims))
+
+
 def recurrent(name: str, cell: Cell) -> None:
-    @precedes(f"aten::{name}_cell")
+    op = eager(f"aten::{name}.input")
+
+    @precedes(f"aten::{name}_cell", when=_is_needed)
     def one_step(
         stock: Any, x: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any
     ) -> Any:
@@ -63,7 +116,9 @@ def recurrent(name: str, cell: Cell) -> None:
         return state[0] if isinstance(hx, Tensor) else tuple(state)
 
     @precedes(
-        f"aten::{name}.input", avoids=["aten::mkldnn_rnn_layer", "aten::mkldnn_rnn_layer_backward"]
+        f"aten::{name}.input",
+        avoids=["aten::mkldnn_rnn_layer", "aten::mkldnn_rnn_layer_backward"],
+        when=lambda *args: _is_needed(*args) and not _is_faster_lane_by_lane(*args),
     )
     def all_steps(
         stock: Any,
@@ -77,7 +132,13 @@ def recurrent(name: str, cell: Cell) -> None:
         bidirectional: bool,
         batch_first: bool,
     ) -> tuple[Tensor, ...]:
-        starts = list(zip(*(each.unbind(0) for each in ([hx] if isinstance(hx, Tensor) else hx))))
+        state = [hx] if isinstance(hx, Tensor) else hx
+        options = has_biases, num_layers, dropout, train, bidirectional, batch_first
+        if _can_join_lanes(params, *options):
+            joined = on_batches(partial(_joined, op, (params, *options)), [x, *state])
+            if joined is not None:
+                return joined
+        starts = list(zip(*(each.unbind(0) for each in state)))
         share = len(params) // len(starts)
         sequence = x.transpose(0, 1) if batch_first else x
         ends: list[State] = []

@@ -8,13 +8,13 @@ from torch import Tensor
 from batch_rules.registry import wraps
 
 
-@wraps("aten::all.dims", "aten::any.dims")
+@wraps("aten::all.dims", "aten::any.dims", when=lambda x, dim, _: dim == [])
 def truth_over(
     stock: Callable[..., Tensor], x: Tensor, dim: list[int] | None, keepdim: bool
 ) -> Tensor:
-    return stock(x.unsqueeze(0), [0], False) if dim == [] else stock(x, dim, keepdim)
+    return stock(x.unsqueeze(0), [0], False)
 
 
-@wraps("aten::_fft_c2c")
+@wraps("aten::_fft_c2c", when=lambda x, dim, *_: not dim)
 def fft(stock: Callable[..., Tensor], x: Tensor, dim: list[int], *options: Any) -> Tensor:
-    return stock(x, dim, *options) if dim else x.clone()
+    return x.clone()

@@ -1,6 +1,7 @@
 """Spatial transformers: making a grid, and sampling an image at it."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from math import prod
 from typing import Any
@@ -9,6 +10,11 @@ import torch
 from torch import Tensor
 
 from batch_rules import internals
+from batch_rules.conditions import (
+    is_shared,
+    lane_dim,
+)
+from batch_rules.lanes import as_samples
 from batch_rules.registry import batches, precedes
 from batch_rules.shapes import aten, eager, fold, is_beyond_one_backward, unfold
 
@@ -23,32 +29,41 @@ def affine_grid(theta: Tensor, size: list[int], align_corners: bool) -> Tensor:
     return unfold(aten.affine_grid_generator(fold(theta), folded_size, align_corners), len(theta))
 
 
-def grid_sampler(rank: int) -> None:
-    """torch's rules mix up lanes and samples when the two arguments have different in_dims."""
-    name = f"aten::grid_sampler_{rank}d"
+@precedes(
+    "aten::affine_grid_generator_backward",
+    when=lambda grad, size, _: 1 in size[2:] and bool(internals.derivative_modes()),
+    skips_probe=lambda *_: True,
+)
+def affine_grid_backward(stock: Any, grad: Tensor, size: list[int], align_corners: bool) -> Tensor:
+    """Along a dim of size 1, torch fills a tensor through memory that it lacks under `grad`."""
+    rank = len(size) - 2
+    identity = torch.eye(rank + 1, dtype=grad.dtype, device=grad.device)
+    points = aten.affine_grid_generator(identity[None, :rank], [1, *size[1:]], align_corners)
+    return grad.flatten(1, -2).mT @ torch.nn.functional.pad(points.view(-1, rank), (0, 1), value=1)
+
+
+def _has_lanes_further_in(*values: Any) -> bool:
+    return any(isinstance(x, Tensor) and lane_dim(x) for x in values)
+
+
+def _mixes_lanes(image: Tensor, grid: Tensor, *_: Any) -> bool:
+    return not (is_shared(image) or is_shared(grid)) and _has_lanes_further_in(image, grid)
+
+
+def grid_sampler(name: str, **options: Any) -> None:
+    """torch's rules mix up lanes and samples when a batch has its lanes in another dim than 0."""
     forward, backward = eager(name), eager(f"{name}_backward")
-
-    @batches(name, repairs=True, broadcasts=True, fixed_in=(2, 15))
-    def rule(image: Tensor, grid: Tensor, *options: Any) -> Tensor:
-        if len(image) == len(grid):
-            return unfold(forward(fold(image), fold(grid), *options), len(grid))
-        if len(image) == 1:  # the lanes' grids make one tall grid
-            tall = forward(image[0], grid.movedim(0, 1).flatten(1, 2), *options)
-            return tall.unflatten(2, (len(grid), grid.shape[2])).movedim(2, 0)
-        deep = forward(image.movedim(0, 1).flatten(1, 2), grid[0], *options)
-        return deep.unflatten(1, (len(image), image.shape[2])).movedim(1, 0)
-
-    @batches(f"{name}_backward", repairs=True, fixed_in=(2, 15))
-    def backward_rule(grad: Tensor, input: Tensor, grid: Tensor, *options: Any) -> tuple:
-        grads = backward(fold(grad), fold(input), fold(grid), *options)
-        return tuple(None if each is None else unfold(each, len(grad)) for each in grads)
+    declare = partial(batches, repairs=True, **options)
+    declare(name, when=_mixes_lanes)(partial(as_samples, forward))
+    declare(f"{name}_backward", when=_has_lanes_further_in)(partial(as_samples, backward))
 
 
-grid_sampler(2)
-grid_sampler(3)
+grid_sampler("aten::grid_sampler_2d", fixed_in=(2, 15))
+grid_sampler("aten::grid_sampler_3d", fixed_in=(2, 15))
+grid_sampler("aten::cudnn_grid_sampler")
 
 
-@precedes("aten::grid_sampler")
+@precedes("aten::grid_sampler", when=lambda image, grid, *_: _needs_the_formula(grid))
 def differentiable_grid_sampler(
     stock: Callable[..., Tensor],
     image: Tensor,
@@ -58,8 +73,6 @@ def differentiable_grid_sampler(
     align_corners: bool,
 ) -> Tensor:
     """A weighted sum of gathered pixels, for the derivatives that the kernel has no formula for."""
-    if not is_beyond_one_backward() or not _is_ordinary(grid):
-        return stock(image, grid, interpolation_mode, padding_mode, align_corners)
     sizes = image.shape[2:]
     # The grid lists the last dim first.
     coordinates = grid.flatten(1, -2).flip(-1).unbind(-1)
@@ -77,9 +90,10 @@ def differentiable_grid_sampler(
     return total.unflatten(2, grid.shape[1:-1])
 
 
-def _is_ordinary(grid: Tensor) -> bool:
+def _needs_the_formula(grid: Tensor) -> bool:
     """Each kernel treats a coordinate that is not finite in its own way."""
-    return not internals.can_read_values() or internals.holds(grid.isfinite)
+    is_needed = is_beyond_one_backward()
+    return is_needed and (not internals.can_read_values() or internals.holds(grid.isfinite))
 
 
 def _taps(

@@ -8,17 +8,25 @@ import torch
 from torch import Tensor
 
 from batch_rules import internals
-from batch_rules.kernels import Refusal, on_batches
-from batch_rules.registry import batches, decomposes, wraps
+from batch_rules.conditions import (
+    has_lanes,
+    is_0d,
+    is_shared,
+    lane_dim,
+    unless,
+)
+from batch_rules.lanes import Refusal, on_batches
+from batch_rules.registry import batches, decomposes, overload, precedes, wraps
 from batch_rules.shapes import aten, eager, shifted
 
 Stock = Callable[..., Tensor]
+_CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
 
-def copy_of_view(name: str, repairs: bool = False) -> None:
+def copy_of_view(name: str, **options: Any) -> None:
     view = eager(name.replace("_copy", ""))
 
-    @decomposes(name, repairs=repairs)
+    @decomposes(name, **options)
     def rule(*args: Any) -> Tensor:
         return view(*args).clone(memory_format=torch.contiguous_format)
 
@@ -26,9 +34,9 @@ def copy_of_view(name: str, repairs: bool = False) -> None:
 for _name in ("permute_copy", "squeeze_copy", "t_copy", "transpose_copy.int", "unsqueeze_copy"):
     copy_of_view(f"aten::{_name}")
 for _name in ("squeeze_copy.dim", "squeeze_copy.dims"):
-    copy_of_view(
-        f"aten::{_name}", repairs=True
-    )  # where torch has a rule, it errs as squeeze's does
+    # Where torch has a rule, it errs as squeeze's does.
+    _has_rule = internals.has_own_rule(overload(f"aten::{_name}"))
+    copy_of_view(f"aten::{_name}", repairs=True, when=is_0d if _has_rule else None)
 
 
 @batches("aten::unfold_backward")
@@ -39,14 +47,20 @@ def unfold_backward(grad: Tensor, input_sizes: list[int], dim: int, size: int, s
     return aten.unfold_backward(grad, [len(grad), *input_sizes], dim, size, step)
 
 
-@batches("aten::select_scatter", repairs=True)
-def select_scatter(x: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
-    return x.contiguous().select_scatter(src, shifted(dim, x), index)
+def scatter_into_a_view(name: str, view_name: str) -> None:
+    """torch's rules broadcast the source, but do not convert it, and need x to have the lanes."""
+    op, view = eager(name), eager(view_name)
+
+    def is_ordinary(x: Tensor, src: Tensor, *place: Any) -> bool:
+        return not is_shared(x) and src.dtype is x.dtype and src.shape == view(x, *place).shape
+
+    @batches(name, repairs=True, when=unless(is_ordinary))
+    def rule(x: Tensor, src: Tensor, dim: int, *place: Any) -> Tensor:
+        return op(x.contiguous(), src, shifted(dim, x), *place)
 
 
-@batches("aten::slice_scatter", repairs=True)
-def slice_scatter(x: Tensor, src: Tensor, dim: int, *bounds: int | None) -> Tensor:
-    return aten.slice_scatter(x.contiguous(), src, shifted(dim, x), *bounds)
+scatter_into_a_view("aten::select_scatter", "aten::select.int")
+scatter_into_a_view("aten::slice_scatter", "aten::slice.Tensor")
 
 
 @wraps("aten::as_strided_scatter")
@@ -77,39 +91,47 @@ def chunk_cat(tensors: list[Tensor], dim: int, num_chunks: int) -> Tensor:
     return torch.cat([chunks(x) for x in tensors], dim + 1)
 
 
-@wraps("aten::flip", "aten::roll")
+@wraps("aten::flip", "aten::roll", when=is_0d)
 def rearrange(stock: Stock, x: Tensor, *args: Any) -> Tensor:
     """With no dims to act on, torch's rules act on the lanes."""
-    return stock(x, *args) if x.dim() else x.clone()
+    return x.clone()
 
 
-@wraps("aten::squeeze.dim", "aten::squeeze.dims", "aten::squeeze_.dim", "aten::squeeze_.dims")
+@wraps(
+    "aten::squeeze.dim",
+    "aten::squeeze.dims",
+    "aten::squeeze_.dim",
+    "aten::squeeze_.dims",
+    when=is_0d,
+)
 def squeeze(stock: Stock, x: Tensor, dim: int | list[int]) -> Tensor:
     """A 0-d tensor takes -1 as well as 0, but torch's rules take only 0."""
-    return stock(x, dim if x.dim() else 0 if isinstance(dim, int) else [0] * len(dim))
+    return stock(x, 0 if isinstance(dim, int) else [0] * len(dim))
 
 
-@decomposes("aten::squeeze_", repairs=True)
+@decomposes(
+    "aten::squeeze_",
+    repairs=True,
+    when=lambda x: lane_dim(x) != 0 or internals.vmap_depth() > 1 or internals.lane_count(x) < 2,
+)
 def squeeze_all_(x: Tensor) -> Tensor:
-    """torch's rule miscounts the dims that lie before the lanes."""
+    """torch's rule miscounts the dims that lie before the lanes, and drops a single lane."""
     for dim in reversed(range(x.dim())):
         x.squeeze_(dim)
     return x
 
 
-@wraps("aten::_to_copy")
+@wraps("aten::_to_copy", when=lambda *args: args[-1] in _CHANNELS_LAST)
 def to_copy(stock: Stock, x: Tensor, *options: Any) -> Tensor:
     """A batch cannot be channels-last, and the values do not depend on it."""
-    *others, memory_format = options
-    is_channels_last = memory_format in (torch.channels_last, torch.channels_last_3d)
-    return stock(x, *others, None if is_channels_last else memory_format)
+    return stock(x, *options[:-1], None)
 
 
 def _refuse(name: str) -> RuntimeError:
     return Refusal(f"{name}, which would rearrange memory that lanes share; use reshape or slicing")
 
 
-@wraps("aten::resize_")
+@wraps("aten::resize_", when=lambda x, size, _: prod(size) != x.numel())
 def resize_(stock: Stock, x: Tensor, size: list[int], memory_format: Any) -> Tensor:
     """torch's rule resizes the whole batch, which moves data between lanes if any is dropped."""
     batch, dim = internals.unwrap(x, internals.current_level())
@@ -130,13 +152,14 @@ def resize_as_(x: Tensor, the_template: Tensor, memory_format: Any) -> Tensor:
     return x.resize_(the_template.shape, memory_format=memory_format)
 
 
-@decomposes("aten::as_strided_")
+@precedes("aten::as_strided_", when=has_lanes)
 def as_strided_(
-    x: Tensor, size: list[int], stride: list[int], storage_offset: int | None
+    stock: Stock, x: Tensor, size: list[int], stride: list[int], storage_offset: int | None
 ) -> Tensor:
     """The fallback restrides a temporary and returns x unchanged.
 
     That is right where only dims of size 1 get new strides, as in torch's global average pooling.
+    Autograd must not see even that call: its formula would read the strides of the batch.
     """
     dense = [prod(size[d + 1 :]) for d in range(len(size))]
     keeps = [x.stride(), dense] if 1 in size else [x.stride()]

@@ -1,0 +1,93 @@
+"""The grouped matrix product, which mixtures of experts use."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batch_rules import internals
+from batch_rules.conditions import LARGE, has_lanes
+from batch_rules.lanes import in_turns, on_batches
+from batch_rules.registry import precedes
+
+_ALIGNMENT = 16  # bytes, which the kernel demands of the rows or the columns
+
+
+def _in_forward_mode() -> bool:
+    return "forward" in internals.derivative_modes()
+
+
+def _has_ordered_groups(a: Tensor, b: Tensor, offs: Tensor | None, *_: Any) -> bool:
+    if not (has_lanes(a, b, offs) or _in_forward_mode()):
+        return False
+    if offs is None or not internals.can_read_values():
+        return True
+    return len(offs) > 0 and internals.holds(lambda: (offs[0] >= 0) & (offs.diff() >= 0).all())
+
+
+@precedes("aten::_grouped_mm", when=_has_ordered_groups)
+def grouped_mm(stock: Callable[..., Tensor], a: Tensor, *rest: Any) -> Tensor:
+    """One plain product for each group. Beyond the last offset it gives 0, not garbage."""
+    b, offs, *options = rest
+    if offs is None:
+        return torch.stack([x @ y for x, y in zip(a.unbind(), b.unbind())])
+    if internals.can_read_values() and not has_lanes(offs):
+        return _by_slices(a, b, internals.as_list(offs))
+    if _in_forward_mode() or a.numel() + b.numel() <= 4 * LARGE:
+        return _by_masks(a, b, offs)
+    # Masks would multiply the work by the number of groups, so each lane gets the kernel.
+    if internals.is_vmap_innermost():
+        output = on_batches(_kernel_in_turns, [a, b, offs], broadcasts=True)
+        if output is not None:
+            return output
+    return stock(a, b, offs, *options)
+
+
+def _by_slices(a: Tensor, b: Tensor, ends: list[int]) -> Tensor:
+    def cut(x: Tensor, dim: int) -> tuple[Tensor, ...]:
+        """The groups, and then the rest."""
+        borders = [0, *(min(end, x.shape[dim]) for end in ends), x.shape[dim]]
+        return x.split([end - start for start, end in pairwise(borders)], dim)
+
+    if b.dim() == 3:
+        *groups, rest = cut(a, 0)
+        products = [x @ y for x, y in zip(groups, b.unbind())]
+        return torch.cat([*products, rest.new_zeros(len(rest), b.shape[2])])
+    if a.dim() == 3:
+        return _by_slices(b.mT, a.mT, ends).mT.contiguous()
+    return torch.stack([x @ y for x, y in zip(cut(a, 1)[:-1], cut(b, 0))])
+
+
+def _by_masks(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    def members(count: int) -> tuple[Tensor, ...]:
+        """For each group, a column that says which of `count` rows are in it."""
+        places = torch.arange(count, device=a.device)
+        is_in = (places >= F.pad(ends[:-1], (1, 0))[:, None]) & (places < ends[:, None])
+        return is_in[..., None].unbind()
+
+    if b.dim() == 3:
+        # Masking both before and after keeps one group's infinities out of the others.
+        groups = zip(members(len(a)), b.unbind())
+        first, *others = ((a.where(rows, 0) @ y).where(rows, 0) for rows, y in groups)
+        return sum(others, first)
+    if a.dim() == 3:
+        return _by_masks(b.mT, a.mT, ends).mT.contiguous()
+    return torch.stack([a.where(rows.mT, 0) @ b.where(rows, 0) for rows in members(len(b))])
+
+
+def _kernel_in_turns(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
+    return in_turns(torch.ops.aten._grouped_mm, _with_aligned_rows(a), _with_aligned_rows(b), offs)
+
+
+def _with_aligned_rows(batch: Tensor) -> Tensor:
+    """The kernel takes rows or columns that are dense and aligned, which a batch dim may undo."""
+    step = _ALIGNMENT // batch.itemsize
+    for dense, apart in ((-1, -2), (-2, -1)):
+        gap = batch.stride(apart)
+        if batch.stride(dense) == 1 and gap % step == 0 and gap >= batch.shape[dense]:
+            return batch
+    width = batch.shape[-1]
+    return F.pad(batch, (0, -width % step)).contiguous()[..., :width]

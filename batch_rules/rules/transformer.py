@@ -1,0 +1,97 @@
+"""The fused layers that attention and Transformer modules use in eval mode."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batch_rules import internals
+from batch_rules.conditions import LARGE, has_lanes, is_differentiated
+from batch_rules.registry import precedes
+
+Stock = Callable[..., Any]
+_KEY_PADDING = 1  # the mask_type of a mask shaped (samples, keys)
+
+
+def _multi_head(
+    inputs: tuple[Tensor, ...],
+    heads: int,
+    weights: Any,
+    mask: Tensor | None,
+    mask_type: int | None,
+    needs_shares: bool = False,
+) -> tuple[Tensor, Any]:
+    """The output and each head's attention. Any entry of the mask but 0 hides a key."""
+    qkv_weight, qkv_bias, out_weight, out_bias = weights
+    query, key, value = (
+        F.linear(x, weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for x, weight, bias in zip(inputs, qkv_weight.chunk(3), qkv_bias.chunk(3))
+    )
+    if mask is not None and mask_type == _KEY_PADDING and mask.dim() == 2:
+        mask = mask[:, None, None]
+    shares = None
+    if needs_shares:
+        scores = query * query.shape[-1] ** -0.5 @ key.mT
+        shares = (scores if mask is None else scores.masked_fill(mask != 0, -torch.inf)).softmax(-1)
+        mixed = shares @ value
+    elif mask is None:  # the flash kernel never holds all the scores
+        mixed = F.scaled_dot_product_attention(query, key, value)
+    else:  # the fused layers give NaN to a query that sees no key
+        is_seen = mask == 0
+        mixed = F.scaled_dot_product_attention(query, key, value, is_seen)
+        mixed = mixed.where(is_seen.any(-1, keepdim=True), torch.nan)
+    return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), shares
+
+
+def _can_be_taken_apart(mask: Tensor | None, args: tuple[Any, ...]) -> bool:
+    """The fused layers read an additive mask as a boolean one, but a module that needs gradients
+    does not use them. So the gradient of such a call would be that of another function.
+    """
+    if args[0].is_nested or not (has_lanes(*args) or internals.derivative_modes()):
+        return False
+    if mask is None or not mask.is_floating_point() or not is_differentiated(*args):
+        return True
+    return internals.holds(lambda: (mask == 0) | (mask == -torch.inf))
+
+
+def _is_large_inference(x: Tensor, *args: Any) -> bool:
+    """The fused kernel then holds the hidden activations of one lane at a time, not of all."""
+    return x.numel() > LARGE and internals.is_vmap_innermost() and not is_differentiated(x, *args)
+
+
+@precedes(
+    "aten::_native_multi_head_attention",
+    when=lambda *args: _can_be_taken_apart(args[9], args),
+    loops_when=_is_large_inference,
+)
+def multi_head_attention(stock: Stock, *args: Any) -> tuple[Tensor, Tensor | None]:
+    query, key, value, _, heads, *weights, mask, needs_shares, averages, mask_type = args
+    output, shares = _multi_head((query, key, value), heads, weights, mask, mask_type, needs_shares)
+    if not needs_shares:
+        return output, None
+    return output, shares.mean(1) if averages else shares
+
+
+@precedes(
+    "aten::_transformer_encoder_layer_fwd",
+    when=lambda *args: _can_be_taken_apart(args[-2], args),
+    loops_when=_is_large_inference,
+)
+def encoder_layer(stock: Stock, x: Tensor, *args: Any) -> Tensor:
+    width, heads, *attention_weights, uses_gelu, norm_first, eps = args[:9]
+    norms, expand, contract, (mask, mask_type) = args[9:13], args[13:15], args[15:17], args[17:]
+
+    def attend(x: Tensor) -> Tensor:
+        return _multi_head((x, x, x), heads, attention_weights, mask, mask_type)[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, *expand)), *contract)
+
+    for block, (weight, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
+        if norm_first:
+            x = x + block(F.layer_norm(x, (width,), weight, bias, eps))
+        else:
+            x = F.layer_norm(x + block(x), (width,), weight, bias, eps)
+    return x
