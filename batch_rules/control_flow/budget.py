@@ -38,23 +38,29 @@ class Budget:
     def __init__(self, size: int) -> None:
         self._size = size
         self._longest = Work()
+        self._at_risk = Work()  # the most that a run has done before a value could split it
         self._wasted = 0.0
         self._is_measured = False
 
-    def charge(self, work: Work, lanes: int, is_finished: bool) -> None:
-        self._longest = max(self._longest, work, key=lambda each: each.in_a_loop(1))
+    def charge(self, work: Work, until_last_read: Work, lanes: int, is_finished: bool) -> None:
+        self._longest = _longer(self._longest, work)
+        self._at_risk = _longer(self._at_risk, until_last_read if is_finished else work)
         self._wasted += work.vectorised(lanes) - (work.in_a_loop(lanes) if is_finished else 0)
         self._is_measured |= is_finished
 
     def allows(self, lanes: int) -> bool:
-        """Whether a run of so many lanes is affordable even if it is abandoned at its very end."""
+        """Whether a run of so many lanes is affordable even if it is abandoned in its turn."""
         work = self._longest
         if self._size > _SMALL_BATCH and work.vectorised(lanes) > 2 * work.in_a_loop(lanes):
             return False
         limit = max(_SHARE_OF_THE_LOOP * work.in_a_loop(self._size), _ALLOWANCE)
-        return self._wasted + work.vectorised(lanes) <= limit
+        return self._wasted + self._at_risk.vectorised(lanes) <= limit
 
     def is_worth_measuring(self) -> bool:
         """True at most once. Runs that stop early make the loop look cheaper than it is."""
         was_measured, self._is_measured = self._is_measured, True
         return not was_measured
+
+
+def _longer(one: Work, other: Work) -> Work:
+    return one if one.in_a_loop(1) >= other.in_a_loop(1) else other

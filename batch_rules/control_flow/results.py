@@ -1,12 +1,17 @@
 """Puts the results of several runs together, in the order of their lanes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from batch_rules.internals import broadcast_to_leaves, tree_flatten, tree_unflatten
+
+_LEAF = tree_flatten(0)[1]
+_LARGE_LANE = 2048  # entries from which a view of each lane costs less than a second copy of all
+
+Join = Callable[[list[Tensor], int], Tensor]
 
 
 class Part(NamedTuple):
@@ -16,38 +21,59 @@ class Part(NamedTuple):
 
 def stacked(lanes: Sequence[int], outputs: Sequence[Any], out_dims: Any) -> Part:
     """Makes one part of the outputs of lanes that ran apart."""
-    return Part(lanes, _combine(lanes, outputs, out_dims, are_lanes=True))
+
+    def stack(column: list[Tensor], dim: int) -> Tensor:
+        _require_one_shape(lanes, [y.shape for y in column])
+        return torch.stack(column, dim)
+
+    return Part(lanes, _combine(lanes, list(outputs), out_dims, stack))
 
 
-def in_order(parts: Sequence[Part], out_dims: Any) -> Any:
+def in_order(parts: list[Part], out_dims: Any) -> Any:
+    """It empties `parts`, so that each tensor is freed once it has been copied."""
     if len(parts) == 1:
-        return parts[0].output
+        return parts.pop().output
     names = [part.lanes[0] for part in parts]
-    joined = _combine(names, [part.output for part in parts], out_dims, are_lanes=False)
     lanes = [lane for part in parts for lane in part.lanes]
-    if lanes == sorted(lanes):
-        return joined
-    order = torch.tensor(lanes, device="cpu").argsort()
-    leaves, structure = tree_flatten(joined)
-    ordered = [
-        y if dim is None else y.index_select(dim, order.to(y.device))
-        for y, dim in zip(leaves, _dims_of(joined, structure, out_dims))
-    ]
-    return tree_unflatten(ordered, structure)
+    order = sorted(range(len(lanes)), key=lanes.__getitem__)
+    index = None if lanes == sorted(lanes) else torch.tensor(order, device="cpu")
+
+    def interleave(column: list[Tensor], dim: int) -> Tensor:
+        shapes = [y.select(dim, 0).shape for y in column]
+        _require_one_shape(names, shapes)
+        if index is None:
+            return torch.cat(column, dim)
+        if shapes[0].numel() < _LARGE_LANE:
+            return torch.cat(column, dim).index_select(dim, index.to(column[0].device))
+        return _stack_large([lane for y in column for lane in y.unbind(dim)], order, dim)
+
+    outputs = [part.output for part in parts]
+    parts.clear()
+    return _combine(names, outputs, out_dims, interleave)
 
 
-def _combine(names: Sequence[int], outputs: Sequence[Any], out_dims: Any, are_lanes: bool) -> Any:
-    """`names` has a lane of each output, for errors."""
+def _stack_large(lanes: list[Tensor], order: list[int], dim: int) -> Tensor:
+    """The gradient of a weight comes transposed, and is copied far faster if it stays so."""
+    if dim == 0 and lanes[0].dim() == 2 and lanes[0].stride(0) == 1:
+        return torch.stack([lanes[i].mT for i in order]).mT
+    return torch.stack([lanes[i] for i in order], dim)
+
+
+def _combine(names: Sequence[int], outputs: list[Any], out_dims: Any, join: Join) -> Any:
+    """`names` has a lane of each output, for errors. `outputs` is emptied."""
     rows, structures = zip(*map(_flatten, outputs))
+    first = structures[0]
     for name, structure in zip(names, structures):
-        if structure is not structures[0] and structure != structures[0]:
-            raise _unstackable(names[0], _sketch(structures[0]), name, _sketch(structure))
-    dims = _dims_of(outputs[0], structures[0], out_dims)
-    leaves = [
-        _common(names, column) if dim is None else _join(names, column, dim, are_lanes)
-        for column, dim in zip(zip(*rows), dims)
-    ]
-    return tree_unflatten(leaves, structures[0])
+        if structure is not first and structure != first:
+            raise _unstackable(names[0], _sketch(first), name, _sketch(structure))
+    columns = [list(column) for column in zip(*rows)]
+    outputs.clear()
+    del rows
+    leaves = []
+    for column, dim in zip(columns, _dims_of(first, out_dims)):
+        leaves.append(_common(names, column) if dim is None else join(_tensors(column), dim))
+        column.clear()
+    return tree_unflatten(leaves, first)
 
 
 def _flatten(output: Any) -> tuple[list[Any], Any]:
@@ -55,11 +81,8 @@ def _flatten(output: Any) -> tuple[list[Any], Any]:
     return ([output], _LEAF) if isinstance(output, Tensor) else tree_flatten(output)
 
 
-_LEAF = tree_flatten(0)[1]
-
-
-def _dims_of(output: Any, structure: Any, out_dims: Any) -> list[int | None]:
-    if isinstance(output, Tensor) and isinstance(out_dims, tuple) and len(out_dims) == 1:
+def _dims_of(structure: Any, out_dims: Any) -> list[int | None]:
+    if structure.is_leaf() and isinstance(out_dims, tuple) and len(out_dims) == 1:
         return list(out_dims)
     dims = broadcast_to_leaves(out_dims, structure)
     if dims is None:
@@ -70,22 +93,20 @@ def _dims_of(output: Any, structure: Any, out_dims: Any) -> list[int | None]:
     return dims
 
 
-def _join(names: Sequence[int], column: Sequence[Any], dim: int, are_lanes: bool) -> Tensor:
+def _tensors(column: list[Any]) -> list[Tensor]:
     for y in column:
         if not isinstance(y, Tensor):
             raise ValueError(
                 f"vmap(fn, ...): `fn` must only return Tensors, got type {type(y)}. For an output "
                 "that all lanes share, set out_dims to None (refused by batch_rules)"
             )
-    shapes = [y.shape if are_lanes else _without(y.shape, dim) for y in column]
+    return column
+
+
+def _require_one_shape(names: Sequence[int], shapes: Sequence[torch.Size]) -> None:
     for name, shape in zip(names, shapes):
         if shape != shapes[0]:
             raise _unstackable(names[0], f"shape {list(shapes[0])}", name, f"shape {list(shape)}")
-    return torch.stack(list(column), dim) if are_lanes else torch.cat(list(column), dim)
-
-
-def _without(shape: torch.Size, dim: int) -> tuple[int, ...]:
-    return tuple(size for index, size in enumerate(shape) if index != dim % len(shape))
 
 
 def _common(names: Sequence[int], column: Sequence[Any]) -> Any:

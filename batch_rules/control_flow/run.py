@@ -1,6 +1,7 @@
 """One attempt to run the function, vectorised, on a group of lanes."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any, NoReturn
 
 import torch
@@ -21,6 +22,7 @@ from batch_rules.internals import current_level
 
 # An empty batch is run as one lane of zeros, on which a `while` may never end.
 _MAX_READS_WITHOUT_LANES = 1000
+_FEW_ENTRIES = 1000  # too few to be worth asking whose they are
 # In a loop over views of one batch, these would reach the memory of other lanes.
 _BEYOND_A_LANE = ("as_strided", "resize_", "set_")
 
@@ -33,7 +35,7 @@ class Run(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.batch, self.writes, self._randomness = writes.batch, writes, randomness
-        self.work = Work()
+        self.work, self.work_until_last_read = Work(), Work()
         self.stop: Stop | None = None
         self.checkpoint = None if randomness == "error" else Checkpoint()
         self._chance = Chance() if randomness == "different" else None
@@ -71,6 +73,9 @@ class Run(TorchFunctionMode):
         except Exception:
             if self.stop is None:  # or else torch or the function has made an error of the stop
                 raise
+        finally:
+            if self.stop:  # its frames hold every tensor of the run
+                self.stop.__traceback__ = self.stop.__context__ = None
         return None
 
     def undo(self) -> None:
@@ -87,6 +92,7 @@ class Run(TorchFunctionMode):
         if self.stop:
             raise self.stop
         self.work.reads += 1
+        self.work_until_last_read = copy(self.work)
         if not self.batch.size:
             if self.work.reads > _MAX_READS_WITHOUT_LANES:
                 raise RuntimeError(
@@ -115,7 +121,9 @@ class Run(TorchFunctionMode):
             raise
         if type(result) is Tensor:
             self.work.calls += 1
-            self.work.entries += result.numel()
+            entries = result.numel()
+            if entries < _FEW_ENTRIES or self._has_lanes(result):  # weights are not a lane's work
+                self.work.entries += entries
             if self._buffers:
                 result = self._buffers.with_lanes_if_needed(func, result)
         if self._chance:

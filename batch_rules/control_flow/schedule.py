@@ -108,7 +108,9 @@ class _Schedule:
             raise stop
         if writes.has_shared_write and lanes and (stop or run.work.reads):
             stop = InOrder()
-        self._budget.charge(run.work, len(lanes), is_finished=stop is None)
+        self._budget.charge(
+            run.work, run.work_until_last_read, len(lanes), is_finished=stop is None
+        )
         if stop is None:
             self._parts.append(Part(self._numbered(lanes), output))
             self._write_backs += writes.pending()

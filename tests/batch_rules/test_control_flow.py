@@ -113,6 +113,18 @@ def test_splitting_stops_when_it_does_not_pay(repeats):
     assert sum(vectorised) < 20
 
 
+def test_heavy_work_after_an_early_branch_stays_vectorised():
+    def heavy(x):
+        x = branching(x)
+        for _ in range(20):
+            x = x.sin()
+        return x.T
+
+    x, fn = torch.randn(16, 200, 200, generator=torch.Generator().manual_seed(0)), counted(heavy)
+    assert_close(vmap(fn)(x), loop(heavy)(x))
+    assert fn.runs <= 4
+
+
 @pytest.mark.parametrize("chunk_size", [None, 1, 4])
 def test_pytrees_keywords_and_dims(chunk_size):
     def fn(pair, *, scale):
