@@ -25,7 +25,7 @@ def read_lines(path: Path, trailing_comments: bool = True) -> Iterator[Line]:
     """Every entry of the file, with its white space folded."""
     heading = None
     headings: dict[str, int] = {}
-    for number, raw in enumerate(_read_text(path).split("\n"), start=1):
+    for number, raw in enumerate(read_text(path).split("\n"), start=1):
         if trailing_comments or raw.lstrip().startswith("["):
             raw = raw.partition(" #")[0]
         text = " ".join(raw.split())
@@ -44,7 +44,7 @@ def read_lines(path: Path, trailing_comments: bool = True) -> Iterator[Line]:
             raise line.error(f"duplicate [{heading}], first on line {headings[heading]}")
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 from vmap_conformance.errors import UsageError
@@ -59,6 +60,11 @@ class Store:
         }
         found = filter(None, map(Target.parse, names))
         return sorted(found, key=lambda t: (t.release, t.device, t.dtype, t.rules))
+
+    def records_own_ops(self) -> bool:
+        """Whether the folder's files are of a library's ops. One folder records one list."""
+        paths = (self.folder / target.path for target in Store(self.folder).targets())
+        return any(expect_file.read(path).own_ops for path in islice(paths, 1))
 
     def nearest(self, target: Target) -> Target | None:
         """The recorded target that differs from `target` by the fewest torch releases."""

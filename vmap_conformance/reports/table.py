@@ -6,16 +6,19 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
 from typing import NamedTuple
 
 from vmap_conformance.errors import UsageError
 from vmap_conformance.records.check_names import FIRST_CHECKS, in_groups, in_order, select_checks
+from vmap_conformance.records.findings import Finding, Findings
+from vmap_conformance.records.findings_file import shipped_findings
 from vmap_conformance.records.notes import read_notes
 from vmap_conformance.records.options import select
 from vmap_conformance.records.result import Status, Verdict
+from vmap_conformance.records.standings import Standing, standings
 from vmap_conformance.records.store import Store
 from vmap_conformance.records.target import Target
 
@@ -39,6 +42,14 @@ class Table:
     rows: dict[Target, dict[str, Row]]  # by op, in alphabetical order
     # Taken before any filter on statuses, so that denominators stay true.
     totals: dict[Target, dict[str, Counter[Status]]]
+    findings: Findings = field(default_factory=lambda: Findings("", []))
+    # By id. Taken from every recorded target and op, whatever the filters.
+    standings: dict[str, Standing] = field(default_factory=dict)
+
+    def causes(self, target: Target, op: str, cell: Cell) -> tuple[Finding, ...]:
+        """The findings behind a cell, ordinary ones first."""
+        verdict = Verdict(cell.status, cell.reason)
+        return self.findings.behind(op, cell.check, verdict, target.dtype)
 
     @property
     def groups(self) -> dict[str, list[str]]:
@@ -88,7 +99,10 @@ class Table:
             }
             totals[target] = _count(whole.values())
             rows[target] = {op: kept for op, row in whole.items() if (kept := shown(row))}
-        return cls(rows, totals)
+        # A library's own op may share its name with one of torch's, but not its faults.
+        findings = Findings("", []) if store.records_own_ops() else shipped_findings()
+        others = store.grids([target for target in store.targets() if target not in grids])
+        return cls(rows, totals, findings, standings(findings, grids | others))
 
 
 def _count(rows: Iterable[Row]) -> dict[str, Counter[Status]]:
@@ -114,17 +128,17 @@ def _select_targets(store: Store, patterns: str | None) -> list[Target]:
     return [target for target in recorded if str(target) in chosen]
 
 
-def _records(table: Table, field: Callable[[str, str], str], separator: str) -> Iterator[str]:
-    """Each result as its fields, which `field` writes given their name and text."""
-    field = cache(field)
+def _records(table: Table, write: Callable[[str, str], str], separator: str) -> Iterator[str]:
+    """Each result as its fields, which `write` formats given their name and text."""
+    write = cache(write)
 
     @cache
     def endings(row: Row) -> list[str]:
-        return [separator.join(map(field, Cell._fields, cell)) for cell in row]
+        return [separator.join(map(write, Cell._fields, cell)) for cell in row]
 
     for target, rows in table.rows.items():
         for op, row in rows.items():
-            start = field("target", str(target)) + separator + field("op", op) + separator
+            start = write("target", str(target)) + separator + write("op", op) + separator
             yield from [start + ending for ending in endings(row)]
 
 
@@ -136,7 +150,7 @@ def as_json(table: Table) -> str:
 
 
 def as_csv(table: Table) -> str:
-    def field(name: str, text: str) -> str:
+    def write(name: str, text: str) -> str:
         # A spreadsheet would run these as formulas.
         inert = f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
         out = io.StringIO()
@@ -144,7 +158,7 @@ def as_csv(table: Table) -> str:
         return out.getvalue().removesuffix("\r\n")
 
     head = ",".join(["target", "op", *Cell._fields])
-    return "\n".join([head, *_records(table, field, ","), ""])
+    return "\n".join([head, *_records(table, write, ","), ""])
 
 
 def as_markdown(table: Table) -> str:
