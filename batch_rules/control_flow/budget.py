@@ -14,7 +14,7 @@ _ENTRY = 0.002
 _STARTING_A_RUN = 300.0
 # What may be spent beyond the loop's cost: a share of that, or enough for a small batch to split.
 _SHARE_OF_THE_LOOP = 0.4
-_ALLOWANCE = 3000.0
+_ALLOWANCE = 6000.0
 _SMALL_BATCH = 128  # in a larger one, a group is tried only if it has a chance to pay
 
 

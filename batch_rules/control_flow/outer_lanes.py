@@ -32,7 +32,7 @@ def over_outer_lanes(
     pairs = [unwrap(x, level) if isinstance(x, Tensor) else (x, None) for x in batch.leaves]
     leaves, dims = zip(*pairs)
     outputs: list[Any] = []
-    structure = None
+    structure: Any = None
 
     def one_outer_lane(*leaves: Any) -> list[Tensor]:
         nonlocal outputs, structure

@@ -13,6 +13,7 @@ from batch_rules.control_flow.stops import Refused
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 _ABOUT_BATCHING = re.compile(r"^vmap\b|[Bb]atching rule|under vmap|that doesn't have storage")
+_SCRIPT_REFUSAL = re.compile(r"(?s)[^\n]* TorchScript interpreter.*\nRuntimeError: (vmap: .*)")
 # A loop would get past these, but only by doing what the user did not ask for.
 _DELIBERATE = re.compile(r"randomness|Batch norm got a batched tensor|out of memory|can't allocate")
 
@@ -20,7 +21,8 @@ _DELIBERATE = re.compile(r"randomness|Batch norm got a batched tensor|out of mem
 def refusal_behind(error: Exception) -> Refused | None:
     """None if running the lanes apart is no answer to this error from a torch function."""
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-    message = str(error)
+    in_script = _SCRIPT_REFUSAL.match(str(error))
+    message = in_script[1] if in_script else str(error)
     is_from_torch = _is_library(frames[0][0]) or _ABOUT_BATCHING.search(message)
     if not is_from_torch or _DELIBERATE.search(message) or isinstance(error, Warning):
         return None
@@ -29,11 +31,11 @@ def refusal_behind(error: Exception) -> Refused | None:
     return Refused(reason, filename, line)
 
 
-def refusal_of_a_function(error: RuntimeError) -> Refused | None:
-    """torch refuses an `autograd.Function` that predates vmap before any mode has seen the call."""
+def unwatched_refusal(error: RuntimeError) -> Refused | None:
+    """For the refusals that no mode sees: of an old `autograd.Function`, or within TorchScript."""
     *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
     is_refused = _is_library(innermost) and "setup_context" in str(error)
-    return refusal_behind(error) if is_refused else None
+    return refusal_behind(error) if is_refused or _SCRIPT_REFUSAL.match(str(error)) else None
 
 
 def _is_library(frame: FrameType) -> bool:

@@ -14,7 +14,7 @@ from batch_rules.control_flow.buffers import Buffers, Kind, kind_of
 from batch_rules.control_flow.calls import Kwargs
 from batch_rules.control_flow.draws import Chance, Checkpoint
 from batch_rules.control_flow.following import in_progress
-from batch_rules.control_flow.refusals import refusal_behind, refusal_of_a_function
+from batch_rules.control_flow.refusals import refusal_behind, unwatched_refusal
 from batch_rules.control_flow.rewrites import REWRITES
 from batch_rules.control_flow.stops import Apart, NeedsLanes, Stop
 from batch_rules.control_flow.writes import Copies, Originals
@@ -55,7 +55,7 @@ class Run(TorchFunctionMode):
                 with self:
                     return func(*args, **self.batch.kwargs)
             except RuntimeError as error:
-                if self.batch.size and (refusal := refusal_of_a_function(error)):
+                if self.batch.size and (refusal := unwatched_refusal(error)):
                     self.abandon(refusal)
                 raise
             finally:

@@ -3,6 +3,7 @@
 import inspect
 import threading
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -294,6 +295,28 @@ def test_what_torch_cannot_batch_runs_apart_with_one_warning(fn, nest):
 def test_results_that_cannot_be_stacked(fn):
     with pytest.raises(RuntimeError, match=r"cannot stack the results: lane \d returned"):
         vmap(fn)(X, N)
+
+
+@pytest.mark.filterwarnings("ignore:batch_rules.vmap", "ignore::DeprecationWarning")
+def test_within_torchscript():
+    @torch.jit.script
+    def fn(x):
+        return x if x.sum() > 0 else x * x[x < 0].sum()
+
+    assert_close(vmap(fn)(X), loop(fn)(X))
+
+
+def test_an_abandoned_run_is_freed_before_the_next_starts():
+    earlier = []
+
+    def fn(x):
+        assert all(activation() is None for activation in earlier)
+        y = 2 * x
+        earlier.append(weakref.ref(y))
+        return branching(y)
+
+    vmap(fn)(X)
+    assert len(earlier) == 3
 
 
 def test_an_output_without_a_dim_must_be_common_to_all_lanes():
