@@ -42,13 +42,19 @@ FAULTS = [
     ("addmm", "vmap_strides", "error"),
     ("exp", "vmap_jvp_inplace", "error"),
     (f"{F}mse_loss", "jvp_grad", "error"),
-    ("logaddexp", "jvp_grad", "wrong"),  # operands far apart
+    ("logaddexp", "jacrev_jacrev", "wrong"),  # operands far apart
     (f"{F}layer_norm", "backward_vmap_grad", "wrong"),
     (f"{F}layer_norm", "grad_grad_grad", "wrong"),
     ("norm", "grad_jvp_grad", "error"),
     ("pow", "jacfwd", "wrong"),  # real beside complex
     ("triangular_solve", "jacfwd", "wrong"),  # the ignored triangle
     ("lu_unpack", "vmap", "wrong"),  # a flipped option
+    ("squeeze", "vmap_grad", "error"),  # a 0-d tensor along dim -1
+    ("index_put", "jacrev", "error"),  # a 0-d mask
+    ("pow", "hessian", "wrong"),  # an exponent of zero
+    ("linalg.lstsq", "vmap_nested", "wrong"),  # vectors or a matrix
+    ("linalg.norm", "hessian", "wrong"),  # the identity, on the path of the nuclear norm
+    ("native_dropout", "vmap", "wrong"),  # an overload that torch's samples never reach
 ]
 NO_FAULTS = [
     ("empty_like", "vmap"),  # uninitialised

@@ -21,6 +21,11 @@ def test_every_pin_shows_a_fault(evaluator_for, name):
             assert any(try_case(case)[1].status.is_fault for case in cases), pin
 
 
+def test_pins_stay_few():
+    """Another backend has none, so a kind of fault belongs in a generator."""
+    assert sum(map(len, all_pins().values())) < 30
+
+
 def test_a_pin_adds_cases_to_its_own_checks_alone(evaluator_for):
     plain = evaluator_for("cumsum")
     pinned = with_pin(plain.op, "0/other_ranks/1", "vmap")

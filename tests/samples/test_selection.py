@@ -52,3 +52,24 @@ def test_the_first_part_leaves_out_zeros_ties_and_nans():
     first = next(parts_of_inputs(sample, [0]))
     assert first.inputs[0].tolist() == [False, True, False, False, False, True]
     assert torch.equal(first.outputs[0], first.inputs[0])
+
+
+def test_a_rare_path_gets_its_own_identity_matrix():
+    def norm(x, order):
+        return torch.linalg.matrix_norm(x, order)
+
+    calls = [(rand(3, 3), order) for order in (1, -1, torch.inf, "nuc")]
+    identities = [s for s in pool_of(norm, *calls).derived if "identity" in s.label]
+    assert "nuc" in [sample.template.arguments[1] for sample in identities]
+
+
+def test_ties_come_from_a_sample_that_has_room_for_them():
+    calls = [(rand(2, 3, 4, 1), 3), (rand(5), 0)]
+    first, *_ = (s for s in pool_of(torch.argmin, *calls).corners if s.derivation == "ties")
+    assert first.tensors[0].shape == (5,)
+
+
+def test_no_two_changes_of_form_give_the_same_call():
+    pool = pool_of(torch.cumsum, (rand(1, 3), 1), (rand(3), 0))
+    calls = [sample.call_text for sample in pool.derived if sample.derivation != "values"]
+    assert len(set(calls)) == len(calls) > 5

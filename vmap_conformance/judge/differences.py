@@ -121,7 +121,10 @@ class FiniteDifferences:
         case = self._trial.case
         # Each entry of a projection is made of the same derivatives as all others.
         size = largest(self.values) if case.projected else self.values.abs()
-        return ~(doubt < _SMOOTH * (size + 1e-3 * min(1.0, case.output_scale or 1.0)))
+        limit = _SMOOTH * (size + 1e-3 * min(1.0, case.output_scale or 1.0))
+        if case.sample.derivation == "far":  # its values are large, and their rounding is no kink
+            limit = limit + _MARGIN**2 * self._rounding
+        return ~(doubt < limit)
 
     def _growing_doubt(self) -> Iterator[Tensor]:
         """How far each entry may be from the derivative, as more and more estimates are made."""
