@@ -7,12 +7,15 @@ from torch import Tensor
 
 from batch_rules import internals
 from batch_rules.registry import precedes
+from batch_rules.rules.derivatives.internals import is_in_plain_forward_mode
 from batch_rules.rules.derivatives.orders import FORWARD, REVERSE, modes
 from batch_rules.rules.derivatives.surrogates import Stock, derivatives_of, widened
 
 
 def _is_beyond_fused_kernels(*args: Any) -> bool:
     """The derivative of their gradient is right in either mode, but nothing further is."""
+    if internals.derivative_modes() in ([], [REVERSE]) and not is_in_plain_forward_mode():
+        return False  # the quick way out, for every layer of a model under `vmap(grad)`
     taken = modes(*args)
     return len(taken) > 2 or taken[1:] == [FORWARD]
 
