@@ -11,10 +11,8 @@ from vmap_conformance.judge.compare import difference_in_form, differing, entrie
 from vmap_conformance.judge.differences import FiniteDifferences
 from vmap_conformance.judge.dispute import About, Dispute
 from vmap_conformance.judge.ruling import tolerance_of
-from vmap_conformance.ops.quirks import Trait
 
 _FAR_NEARER = 50
-_MAX_COLUMNS = 2000  # of a gradient by finite differences, each of which takes two calls
 
 
 def is_spread_nan(dispute: Dispute) -> Tensor | bool:
@@ -101,8 +99,8 @@ def is_under_no_grad(dispute: Dispute) -> Tensor | bool:
 
 def is_autograd_wrong(dispute: Dispute) -> Tensor | bool:
     references = dispute.references
-    if dispute.trial.promise is Promise.EQUALS and dispute.trial.order:
-        return _is_mended_under_vmap(dispute)
+    if dispute.trial.promise is Promise.EQUALS and dispute.trial.uses_forward_mode:
+        return _sides_with_reverse_mode(dispute)
     if references.differences is None:
         return False
     differences = references.differences_as_reverse_mode
@@ -114,25 +112,20 @@ def is_autograd_wrong(dispute: Dispute) -> Tensor | bool:
     # Too rough to convict either side, an estimate may still lie far nearer to one of them.
     gaps = [(side - differences.values).abs() for side in (dispute.got, dispute.want)]
     sides_with_transform |= (_FAR_NEARER * gaps[0] < gaps[1]) & gaps[1].isfinite()
-    return sides_with_transform | differences.contradict(dispute.want)
+    is_wrong = differences.contradict(dispute.want)
+    if dispute.case.projected:  # each entry is made of the same wrong formula
+        is_wrong = is_wrong.any()
+    return sides_with_transform | is_wrong
 
 
-def _is_mended_under_vmap(dispute: Dispute) -> Tensor:
-    """A rule may mend a formula that the loop still has wrong."""
-    trial, mended = dispute.trial, torch.zeros_like(dispute.open)
-    other = dispute.references.by_reverse_mode if trial.uses_forward_mode else None
-    if other and not (other.error or difference_in_form(dispute.answer.value, other.value)):
-        mended = ~differing(dispute.answer.value, other.value, tolerance_of(trial))
-    may_differ = dispute.sample.op.traits & (Trait.OWN_DERIVATIVE | Trait.MAY_STOP_GRADIENTS)
-    columns = sum(trial.inputs[i].numel() for i in dispute.case.wrt)
-    is_affordable = trial.order == 1 and (trial.uses_forward_mode or columns <= _MAX_COLUMNS)
-    if (dispute.open & ~mended).any() and is_affordable and not may_differ:
-        differences = FiniteDifferences(trial)
-        if differences.answer.entries_like(dispute.got) is not None:
-            sides_with_vmap = dispute.open & differences.agree_with(dispute.got)
-            if sides_with_vmap.any():
-                mended |= sides_with_vmap & differences.contradict(dispute.want)
-    return mended
+def _sides_with_reverse_mode(dispute: Dispute) -> Tensor | bool:
+    """A rule may mend a forward formula, which the loop still has wrong."""
+    other = dispute.references.by_reverse_mode
+    if other.error or difference_in_form(dispute.answer.value, other.value):
+        return False
+    gaps = [(side - entries(other.value)).abs() for side in (dispute.got, dispute.want)]
+    is_equal = ~differing(dispute.answer.value, other.value, tolerance_of(dispute.trial))
+    return is_equal | ((_FAR_NEARER * gaps[0] < gaps[1]) & gaps[1].isfinite())
 
 
 def are_differences_unsure(dispute: Dispute) -> Tensor:

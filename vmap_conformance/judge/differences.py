@@ -180,7 +180,9 @@ class FiniteDifferences:
         yield self._inputs
         wrt = self._trial.case.wrt
         for moved in self._beside(1e-2 * self._input_scale, 1) if len(wrt) > 1 else ():
-            yield from (replaced(moved, [i], [self._inputs[i]]) for i in wrt)
+            # A model has hundreds of parameters, and none of them is a label.
+            arguments = (i for i in wrt if i not in self._trial.case.sample.state)
+            yield from (replaced(moved, [i], [self._inputs[i]]) for i in arguments)
 
     def _beside(self, distance: float, pairs: int) -> Iterator[list[Tensor]]:
         case = self._trial.case

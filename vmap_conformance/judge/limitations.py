@@ -1,4 +1,4 @@
-"""Faults of PyTorch's machinery, which no op's author or rule can mend."""
+"""Faults that are not the op's, as a second run of the case in another form shows."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,7 +6,8 @@ from dataclasses import replace
 from vmap_conformance.checks.case import Case, Promise, Trial
 from vmap_conformance.errors import one_line
 from vmap_conformance.judge.answer import ask_transform
-from vmap_conformance.judge.ruling import Ruling, shortfall
+from vmap_conformance.judge.compare import entries
+from vmap_conformance.judge.ruling import Ruling, no_verdict, shortfall
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.records.result import Status
 from vmap_conformance.transforms.forms import NoGraphRan
@@ -34,6 +35,8 @@ def attribute(ruling: Ruling, trial: Trial, retry: Callable[[Case], Ruling]) -> 
         in_front = tuple(replace(layout, out_dim=0) for layout in case.layouts)
         if not retry(replace(case, layouts=in_front)).status.is_fault:
             return _named(ruling, case, "unbatched-output", _UNBATCHED_OUTPUT)
+    if ruling.status is Status.WRONG and _is_the_loop_wrong(ruling, trial, retry):
+        return no_verdict("autograd-is-wrong")
     if ruling.status is Status.ERROR and (error := _error_of_compiling_the_bare_op(trial)):
         return shortfall(
             Status.UNSUPPORTED, "does-not-compile", f"{_NO_COMPILE}: {one_line(error)}"
@@ -49,6 +52,18 @@ def attribute(ruling: Ruling, trial: Trial, retry: Callable[[Case], Ruling]) -> 
         # The loop's tangents are zero as well, and that agreement is worth nothing.
         return _named(Ruling(Status.UNSUPPORTED), case, "custom-op-zero-tangent", _NO_FORWARD_MODE)
     return ruling
+
+
+def _is_the_loop_wrong(ruling: Ruling, trial: Trial, retry: Callable[[Case], Ruling]) -> bool:
+    """A whole batch is too large for finite differences, so they are asked about a projection."""
+    if trial.promise is not Promise.EQUALS or not trial.order or ruling.codes != {"values"}:
+        return False
+    projected = retry(replace(trial.case, projected=True))
+    if projected.status not in (Status.PASS, Status.FALLBACK):
+        return False
+    if "nan-spread" in projected.excused:
+        return bool(entries(ruling.got).isfinite().all() and entries(ruling.want).isnan().any())
+    return "autograd-is-wrong" in projected.excused
 
 
 def _error_of_compiling_the_bare_op(trial: Trial) -> Exception | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vmap_conformance.checks.case import Promise, Trial
 from vmap_conformance.judge.answer import Answer, ask_reference
-from vmap_conformance.judge.compare import entries
+from vmap_conformance.judge.compare import are_equal, entries
 from vmap_conformance.judge.differences import FiniteDifferences
 from vmap_conformance.judge.nearby import nearby
 from vmap_conformance.ops.quirks import Trait
@@ -170,9 +170,22 @@ class References:
             return torch.allclose(narrow, wide, 0, slack, equal_nan=True)
         return True  # it holds weights in its own dtype, which finite differences will widen
 
-    @property
+    @cached_property
     def may_stop_gradients(self) -> bool:
-        return Trait.MAY_STOP_GRADIENTS in self._trial.case.sample.op.traits
+        """Differences that hold constants are costly, so first see whether there are any."""
+        case, sample = self._trial.case, self._trial.case.sample
+        if Trait.MAY_STOP_GRADIENTS not in sample.op.traits:
+            return False
+        if self._trial.promise is not Promise.DERIVATIVE:
+            return True  # there are no differences to spare
+        with suppress(Exception), sample.uncompiled():
+            for lane in sample.lanes if case.layouts else sample.lanes[:1]:
+                moved = next(nearby(lane, lambda i, x: (i in case.wrt) * (0.01 + x.abs() / 8)))
+                held = holding_constants(sample, {i: [lane[i]] for i in case.wrt})
+                if sample.eager.draws or not are_equal(held(*moved), sample(*moved)):
+                    return True
+            return False
+        return True
 
     @cached_property
     def differences_as_reverse_mode(self) -> FiniteDifferences | None:

@@ -142,6 +142,8 @@ def _size_of_intermediates(dispute: Dispute) -> Tensor:
 
 
 def _size_of_most(tensors: list[Tensor]) -> float:
+    stride = 1 + sum(map(torch.numel, tensors)) // 100_000  # sorting millions takes seconds
+    tensors = [tensor.flatten()[::stride] for tensor in tensors]
     sizes = entries(tensors).abs().nan_to_num(0, 0, 0) if tensors else torch.zeros(0)
     sizes = sizes[sizes > 0].sort().values
     return float(min(sizes[-1], 16 * sizes[len(sizes) // 4])) if len(sizes) else 0.0

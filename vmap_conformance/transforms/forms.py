@@ -291,7 +291,7 @@ def forward_ad_jvp(fn: Fn, primals: Sequence[Any], tangents: Sequence[Any]) -> A
 
     def tangent_of(y: Any) -> Any:
         primal, tangent = forward_ad.unpack_dual(y)
-        return torch.zeros_like(primal) if tangent is None else tangent
+        return torch.zeros_like(primal) if tangent is None else tangent.to(primal.dtype)
 
     with forward_ad.dual_level():
         ys = fn(*map(forward_ad.make_dual, primals, tangents))
