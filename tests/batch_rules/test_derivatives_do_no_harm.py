@@ -91,6 +91,15 @@ def test_nested_vmaps_and_compile_give_the_loops_result(name):
     assert_close(compiled(lanes), want)
 
 
+def test_a_compiled_jvp_is_repaired():
+    function, x = CASES["cholesky_inverse"]
+
+    def tangent(x):
+        return jvp(function, (x,), (x.cos(),))[1]
+
+    assert_close(torch.compile(tangent, backend="aot_eager", fullgraph=True)(x), tangent(x))
+
+
 class WrittenOutLayerNorm(nn.LayerNorm):
     def forward(self, x):
         variance, mean = torch.var_mean(x, -1, correction=0, keepdim=True)

@@ -14,28 +14,29 @@ without_autocast = _DisableAutocast
 
 def is_followed(*values: Any) -> bool:
     """Whether any derivative may be taken by one of these. False means that all are constants."""
-    reverse, forward = torch.is_grad_enabled(), _is_forward_mode_on()
-    for value in values:
-        while isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
-            if reverse and value.requires_grad:
-                return True
-            if not _functorch.is_functorch_wrapped_tensor(value):
-                if forward and _has_plain_tangent(value):
-                    return True
-                break
-            if forward and _functorch.maybe_get_level(value) in _forward_levels():
-                return True  # an outer level's tangent cannot be seen from here
-            value = _functorch.get_unwrapped(value)
-    return False
+    layers = [layer for value in values if _is_inexact(value) for layer in _layers(value)]
+    if torch.is_grad_enabled() and any(layer.requires_grad for layer in layers):
+        return True
+    if not _is_fwd_grad_enabled():
+        return False
+    if levels := _forward_levels():  # an outer level's tangent cannot be seen from here
+        return any(_functorch.maybe_get_level(layer) in levels for layer in layers)
+    return is_in_plain_forward_mode() and any(map(_has_plain_tangent, layers))
 
 
 def is_in_plain_forward_mode() -> bool:
     """Whether `forward_ad.dual_level` is open around the transforms, rather than a `jvp`."""
-    return _is_forward_mode_on() and not _forward_levels()
+    return forward_ad._current_level >= 0 and _is_fwd_grad_enabled() and not _forward_levels()
 
 
-def _is_forward_mode_on() -> bool:
-    return forward_ad._current_level >= 0 and _is_fwd_grad_enabled()
+def _is_inexact(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def _layers(tensor: Tensor) -> Iterator[Tensor]:
+    yield tensor
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        yield (tensor := _functorch.get_unwrapped(tensor))
 
 
 def _forward_levels() -> list[int]:
@@ -44,6 +45,8 @@ def _forward_levels() -> list[int]:
 
 
 def _has_plain_tangent(tensor: Tensor) -> bool:
+    if _functorch.is_functorch_wrapped_tensor(tensor):
+        return False
     with torch._C._DisableFuncTorch():
         return forward_ad.unpack_dual(tensor).tangent is not None
 
