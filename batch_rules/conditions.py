@@ -16,6 +16,10 @@ Condition = Callable[..., bool]
 LARGE = 4096
 
 
+def always(*_: Any) -> bool:
+    return True
+
+
 def unless(is_ordinary: Condition) -> Condition:
     """All calls but the ordinary ones. None is ordinary under autocast, which vmap upsets."""
     return lambda *args: internals.is_autocast_on() or not is_ordinary(*args)

@@ -35,12 +35,12 @@ def kernel_for(rule: Rule) -> Callable[..., Any]:
     return kernel
 
 
-class _Runner:
+class Runner:
     """Runs one rule. It outlives a switch, so that switching is cheap and the probe remembers."""
 
     def __init__(self, rule: Rule) -> None:
         self.convention = Convention(rule.op)
-        self._rule = rule
+        self.rule = rule
         self._eager = partial(self.convention.call, rule.op)
         self._probe = Probe(self._eager, rule.written, internals.draws(rule.op))
         self._is_in_place = rule.written[:1] == [0]
@@ -48,7 +48,7 @@ class _Runner:
         self._can_start_over = not (rule.repairs or rule.written)
 
     def run(self, stock: Stock, values: list[Any]) -> Any:
-        rule = self._rule
+        rule = self.rule
         if rule.loops_when and rule.loops_when(*values):
             return self._lane_by_lane(stock, values)
         try:
@@ -65,13 +65,13 @@ class _Runner:
     def _probed(self, values: list[Any]) -> tuple[list[Any], Dtypes]:
         """The arguments to give the rule, and the dtypes that its results must have."""
         if internals.is_autocast_on():
-            return _as_autocast_would(self._rule, values, self._probe)
-        if self._rule.skips_probe and self._rule.skips_probe(*values):
+            return _as_autocast_would(self.rule, values, self._probe)
+        if self.rule.skips_probe and self.rule.skips_probe(*values):
             return values, ()
         return values, self._probe.output_dtypes(values, None)
 
     def _call_rule(self, stock: Stock, values: list[Any]) -> Any:
-        rule = self._rule
+        rule = self.rule
         if rule.kind is Kind.DECOMPOSES:
             return rule.function(*values)
         if rule.kind is not Kind.BATCHES:
@@ -86,13 +86,13 @@ class _Runner:
 
     def _lane_by_lane(self, stock: Stock, values: list[Any]) -> Any:
         loop = partial(in_turns_in_place if self._is_in_place else in_turns, self._eager)
-        output = on_batches(loop, values, broadcasts=True, needs_lanes=self._rule.name)
+        output = on_batches(loop, values, broadcasts=True, needs_lanes=self.rule.name)
         if output is None:
             return stock(*values)
         return values[0] if self._is_in_place else output
 
 
-_runner_for = cache(_Runner)
+_runner_for = cache(Runner)
 
 
 def _cast(output: Any, dtypes: Dtypes) -> Any:

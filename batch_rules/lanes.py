@@ -12,6 +12,7 @@ from batch_rules.shapes import fold, unfold
 
 # A copy of this many elements for each lane costs about as much as one more call for each.
 _CHEAP_COPY = 4096
+_PARTS = 16
 
 
 class Refusal(RuntimeError):
@@ -104,6 +105,19 @@ def all_at_once(op: Callable[..., Any], *batches: Any) -> Any:
     if isinstance(output, Tensor):
         return unfold(output, lanes)
     return tuple(None if y is None else unfold(y, lanes) for y in output)
+
+
+def in_parts(op: Callable[..., Any], *batches: Any) -> Any:
+    """As `all_at_once`, for an op with large temporaries: it holds those of a few lanes only."""
+    first = next(x for x in batches if isinstance(x, Tensor))
+    step = max(len(first) // _PARTS, _CHEAP_COPY // max(first.shape[1:].numel(), 1), 1)
+    parts = [
+        all_at_once(op, *(x[start : start + step] if isinstance(x, Tensor) else x for x in batches))
+        for start in range(0, len(first), step)
+    ]
+    if isinstance(parts[0], Tensor):
+        return torch.cat(parts)
+    return tuple(None if ys[0] is None else torch.cat(ys) for ys in zip(*parts))
 
 
 def _is_costly_to_fold(lanes: int, samples: int, batch: Tensor) -> bool:

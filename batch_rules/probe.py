@@ -100,7 +100,8 @@ def _first_lane(tensor: Tensor) -> Tensor:
         tensor = tensor.select(dim, 0)
     if internals.lacks_memory(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    # Some kernels need a stride of 1, which a lane loses if the batch dim is last. Nothing else is
-    # copied: a shared operand, or an expanded one, may be huge.
-    is_scattered = dims and tensor.layout is torch.strided and min(tensor.stride(), default=0) > 1
-    return tensor.detach().contiguous() if is_scattered else tensor.detach()
+    # Only a lane that the batch has scattered is copied: a shared or expanded operand may be huge.
+    is_scattered = dims and tensor.layout is torch.strided and 0 not in tensor.stride()
+    return (
+        tensor.detach().clone() if is_scattered and not tensor.is_contiguous() else tensor.detach()
+    )

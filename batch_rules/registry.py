@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -44,7 +44,7 @@ class Rule:
     skips_probe: Callable[..., bool] | None = None
     torch_has_rule: bool = False
 
-    @property
+    @cached_property
     def written(self) -> list[int]:
         """The positions of the arguments that the op writes to. Batch norm does not declare its."""
         return [
@@ -54,7 +54,7 @@ class Rule:
             or (argument.alias_info and argument.alias_info.is_write)
         ]
 
-    @property
+    @cached_property
     def key(self) -> str:
         return internals.FRONT if self.kind is Kind.PRECEDES else internals.BATCHED
 

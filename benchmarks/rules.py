@@ -1,6 +1,7 @@
-"""The speed of batch_rules: `python -m benchmarks.rules [ops|models|dispatch|status]`.
+"""What batch_rules cost: `python -m benchmarks.rules [PART ...] [NAME]`.
 
-Contenders take turns within one run, and each figure is the best of its turns.
+The parts are ordinary, families, models, overhead and status. NAME keeps the cases that hold it.
+Contenders take turns within one run, and a ratio of CPU times is the median over the turns.
 """
 
 import statistics
@@ -11,82 +12,131 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import accumulate
+from operator import truediv
 from typing import Any
 
 import torch
 from torch.func import grad, vmap
+from torch.profiler import profile
 
 import batch_rules
-from benchmarks.rule_cases import CASES
+from benchmarks.rule_cases import ORDINARY, Case, families
 from tests.batch_rules.zoo import MODELS, USES, Problem, status
 from vmap_conformance.transforms import forms
 
-TURNS = 3
+TURNS = 7
+SIZES = {"256 small lanes": (256, 16), "16 large lanes": (16, 256)}
 
 
-def race(**contenders: Callable[[], Any]) -> dict[str, float]:
-    """Seconds per call. `rules` runs with them on; one that raises is left out."""
-    best: dict[str, float] = {}
+def setting(contender: str) -> Any:
+    return batch_rules.enabled() if contender == "rules" else nullcontext()
+
+
+def race(**contenders: Callable[[], Any]) -> dict[str, list[float]]:
+    """Seconds per call in each turn. `rules` runs with them on; one that raises is left out."""
+    turns: dict[str, list[float]] = {}
     for _ in range(TURNS):
         for name, call in contenders.items():
-            with (
-                batch_rules.enabled() if name == "rules" else nullcontext(),
-                suppress(RuntimeError),
-            ):
-                times, deadline = [], time.perf_counter() + 0.03
-                while len(times) < 2 or time.perf_counter() < deadline:
-                    began = time.perf_counter()
+            with setting(name), suppress(RuntimeError):
+                times: list[float] = []
+                while sum(times) < 0.01:
+                    began = time.process_time()
                     call()
-                    times.append(time.perf_counter() - began)
-                best[name] = min(best.get(name, times[0]), *times)
-    return best
+                    times.append(time.process_time() - began)
+                turns.setdefault(name, []).append(min(times))
+    return turns
 
 
-def ops() -> None:
-    print("| op | lanes | rules | stock vmap | loop | by hand |\n|---|---|---|---|---|---|")
-    for name, (lane, by_hand, draw) in CASES.items():
-        for lanes in (8, 64, 512):
-            args = draw(lanes)
-            mapped = partial(vmap(lane), *args)
-            looped = partial(forms.loop(lane, [0] * len(args), copy=False), *args)
-            times = race(rules=mapped, stock=mapped, loop=looped, hand=partial(by_hand, *args))
-            ratios = [
-                times.get(key, torch.nan) / times["rules"] for key in ("stock", "loop", "hand")
-            ]
-            cells = [name, lanes, f"{times['rules'] * 1e6:.0f} µs", *(f"{r:.2f}" for r in ratios)]
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+def ratio(turns: dict[str, list[float]], one: str, other: str) -> float:
+    """Taken turn by turn, since the machine's speed drifts."""
+    return statistics.median(map(truediv, turns[one], turns[other]))
 
 
-def models() -> None:
+def peak_bytes(call: Callable[[], Any]) -> int:
+    """The most that torch's allocator holds during the call, beyond what it held before."""
+    with profile(profile_memory=True) as profiler:
+        call()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(accumulate((event.nbytes() for event in events), initial=0))
+
+
+def costs(case: Case) -> list[str]:
+    """The rules' time and memory as multiples of stock torch's, or of a loop's if that raises."""
+    rival, call = "stock", case.run
+    try:
+        case.run()
+    except RuntimeError:
+        assert case.loop
+        rival, call = "loop", case.loop
+    times = race(rules=case.run, **{rival: call})
+    with batch_rules.enabled():
+        ours = peak_bytes(case.run)
+    theirs, mark = peak_bytes(call), "*" * (rival == "loop")
+    memory = f"{ours / 2**20:.1f} / {theirs / 2**20:.1f}"
+    return [f"{ratio(times, 'rules', rival):.2f}{mark}", memory]
+
+
+def print_table(header: list[str], rows: Any) -> None:
+    print("|", " | ".join(header), "|\n" + "| --- " * len(header) + "|")
+    for row in rows:
+        print("|", " | ".join(row), "|", flush=True)
+
+
+def ordinary(only: str) -> None:
+    rows = ([name, *costs(make())] for name, make in ORDINARY.items() if only in name)
+    print_table(["Call", "Time", "MiB, rules / stock"], rows)
+
+
+def by_family(only: str) -> None:
+    cases = [families(*size) for size in SIZES.values()]
+    rows = (
+        [name, *(cell for sized in cases for cell in costs(sized[name]()))]
+        for name in cases[0]
+        if only in name
+    )
+    print_table(["Call", *(cell for size in SIZES for cell in (f"Time, {size}", "MiB"))], rows)
+
+
+def models(only: str) -> None:
     """Per-sample gradients at 256 lanes, of the models for which stock vmap is not enough."""
     gains = []
-    for name in (name for name in MODELS if status(name, "per-sample gradients") != "pass"):
+    for name in (
+        name for name in MODELS if only in name and status(name, "per-sample gradients") != "pass"
+    ):
         problem = Problem(MODELS[name], lanes=256, dtype=torch.float32)
         in_dims, args = problem.over_samples()
         mapped = partial(vmap(grad(problem.loss, problem.argnums), in_dims), *args)
         plain = forms.autograd_jacobian(problem.loss, problem.argnums)
         times = race(rules=mapped, stock=mapped, loop=partial(forms.loop(plain, in_dims), *args))
-        rival = min(("stock", "loop"), key=lambda key: times.get(key, torch.inf))
-        gains.append(times[rival] / times["rules"])
+        rival = min(("stock", "loop"), key=lambda key: min(times.get(key, [torch.inf])))
+        gains.append(ratio(times, rival, "rules"))
         print(f"{name}: {gains[-1]:.1f} times as fast as {rival}", flush=True)
     print(f"geometric mean {statistics.geometric_mean(gains):.1f}, least {min(gains):.1f}")
 
 
-def dispatch() -> None:
-    """A trivial op with a Python rule, beyond a like op with a C++ one."""
+def overhead(_: str) -> None:
+    """A trivial op with a Python kernel, beyond a like op with a C++ rule; and the switch."""
 
     def repeated(op: Callable[[torch.Tensor], Any]) -> Callable[[], Any]:
         return partial(vmap(lambda x: [op(x) for _ in range(100)][-1]), torch.rand(2, 2, 2))
 
     for kind, op, like in [
-        ("batches", torch.special.airy_ai, torch.special.bessel_j0),
-        ("wraps", torch.triu, torch.triu),
+        ("a rule that takes the call", torch.special.airy_ai, torch.special.bessel_j0),
+        ("one that hands it to torch", torch.triu, torch.triu),
     ]:
         times = race(rules=repeated(op), stock=repeated(like))
-        print(f"{kind}: {(times['rules'] - times['stock']) * 1e4:.0f} µs")
+        print(f"{kind}: {(min(times['rules']) - min(times['stock'])) * 1e4:.0f} µs")
+
+    def switch() -> None:
+        with batch_rules.enabled():
+            pass
+
+    print(f"switching on and off: {min(race(switch=switch)['switch']) * 1e3:.1f} ms")
 
 
-def status_of_models() -> None:
+def status_of_models(_: str) -> None:
     for name, context in {"stock": nullcontext, "rules": batch_rules.enabled}.items():
         with context():
             counts = Counter(status(model, use) for model in MODELS for use in USES)
@@ -97,6 +147,13 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # warning is not its work
-    parts = {"ops": ops, "models": models, "dispatch": dispatch, "status": status_of_models}
-    for part in sys.argv[1:] or parts:
-        parts[part]()
+    parts = {
+        "ordinary": ordinary,
+        "families": by_family,
+        "models": models,
+        "overhead": overhead,
+        "status": status_of_models,
+    }
+    only = " ".join(word for word in sys.argv[1:] if word not in parts)
+    for part in [word for word in sys.argv[1:] if word in parts] or parts:
+        parts[part](only)

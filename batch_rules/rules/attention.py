@@ -1,6 +1,7 @@
 """Scaled dot-product attention, and its flash kernel for CPU."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from batch_rules import internals
 from batch_rules.conditions import (
+    has_lanes,
     unless,
 )
 from batch_rules.lanes import as_samples
@@ -57,15 +59,24 @@ def _needs_the_formula(mask: Tensor | None) -> bool:
     return is_beyond_one_backward() or (is_learned and mask is not None and not mask.requires_grad)
 
 
-@precedes(
-    "aten::scaled_dot_product_attention",
-    when=unless(lambda query, key, value, mask, *_: not _needs_the_formula(mask)),
-)
+def _upsets_dropout(query: Tensor, key: Tensor, dropout_p: float) -> bool:
+    """torch's rule crashes in nested vmaps, and cannot draw lanes for weights that have none."""
+    depth = internals.vmap_depth() if dropout_p else 0
+    return depth > 1 or (depth == 1 and not has_lanes(query, key))
+
+
+def _is_ordinary(query: Tensor, key: Tensor, value: Tensor, mask: Any, *options: Any) -> bool:
+    return query.is_nested or not (
+        _needs_the_formula(mask) or _upsets_dropout(query, key, options[0])
+    )
+
+
+@precedes("aten::scaled_dot_product_attention", when=unless(_is_ordinary))
 def attention(
     stock: Stock, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, *options: Any
 ) -> Tensor:
-    """The plain formula, for the derivatives that the fused kernels have no formula for."""
-    if not _needs_the_formula(attn_mask):
+    """The plain formula, for the calls that the fused kernels or torch's rule cannot serve."""
+    if _is_ordinary(query, key, value, attn_mask, *options):  # the probe restores autocast's dtype
         return stock(query, key, value, attn_mask, *options)
     dropout_p, is_causal, scale, enable_gqa = options
     if attn_mask is not None and attn_mask.dtype is torch.bool:
@@ -73,6 +84,10 @@ def attention(
     if attn_mask is not None and is_causal:  # the fused kernel takes both, but the formula does not
         future = query.new_full((query.shape[-2], key.shape[-2]), -torch.inf).triu(1)
         attn_mask, is_causal = attn_mask + future, False
-    return aten._scaled_dot_product_attention_math(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )[0]
+    formula = partial(aten._scaled_dot_product_attention_math, scale=scale, enable_gqa=enable_gqa)
+    if not _upsets_dropout(query, key, dropout_p):
+        return formula(query, key, value, attn_mask, dropout_p, is_causal)[0]
+    shares = formula(query, key, value, attn_mask, 0.0, is_causal)[1]
+    if enable_gqa:
+        value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
+    return torch.dropout(shares, dropout_p, True) @ value

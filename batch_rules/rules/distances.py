@@ -10,6 +10,7 @@ from batch_rules.conditions import (
     LARGE,
     Condition,
     is_shared,
+    lane_dim,
     shares_much,
 )
 from batch_rules.registry import batches
@@ -17,8 +18,8 @@ from batch_rules.shapes import aligned, aten, eager
 
 
 def _is_ragged(x1: Tensor, x2: Tensor, *_: Any) -> bool:
-    """Whether the two batches need broadcasting, which torch's rules do wrongly."""
-    return x1.shape[:-2] != x2.shape[:-2] or is_shared(x1) or is_shared(x2)
+    """torch's rules expect two batches of one shape, with their lanes first."""
+    return x1.shape[:-2] != x2.shape[:-2] or bool(lane_dim(x1) or lane_dim(x2))
 
 
 def _are_matrices(x1: Tensor, x2: Tensor, *_: Any) -> bool:

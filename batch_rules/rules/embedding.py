@@ -23,10 +23,19 @@ _SUM, _MEAN, _MAX = range(3)
 _KERNELS = ["", "_forward_only", "_backward", "_per_sample_weights_backward"]
 
 
+def _has_padding_that_matters(weight: Tensor, padding_idx: int) -> bool:
+    return 0 <= padding_idx < len(weight) and is_differentiated(weight)
+
+
+def _suffers_from_stacking(weight: Tensor, indices: Tensor, padding_idx: int, *_: Any) -> bool:
+    if is_shared(weight) or is_shared(indices):
+        return False
+    is_safe = internals.is_known_within(indices, weight.shape[0])
+    return not is_safe or _has_padding_that_matters(weight, padding_idx)
+
+
 @wraps(
-    "aten::embedding",
-    when=lambda weight, indices, *_: not (is_shared(weight) or is_shared(indices)),
-    skips_probe=lambda weight, *_: weight.dim() == 2,
+    "aten::embedding", when=_suffers_from_stacking, skips_probe=lambda weight, *_: weight.dim() == 2
 )
 def embedding(
     stock: Callable[..., Tensor], weight: Tensor, indices: Tensor, padding_idx: int, *options: Any
@@ -35,7 +44,7 @@ def embedding(
     is_outside = (indices < 0) | (indices >= len(weight))
     before_every_table = torch.iinfo(indices.dtype).min
     rows = stock(weight, indices.masked_fill(is_outside, before_every_table), -1, *options)
-    if not (0 <= padding_idx < len(weight) and is_differentiated(weight)):
+    if not _has_padding_that_matters(weight, padding_idx):
         return rows
     # Looked up in a table of its own, the padding row has a tangent but gets no gradient.
     one_index = torch.zeros(1, dtype=torch.long, device=indices.device)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batch_rules import internals
-from batch_rules.conditions import LARGE, has_lanes
+from batch_rules.conditions import LARGE, has_lanes, is_differentiated
 from batch_rules.lanes import in_turns, on_batches
 from batch_rules.registry import precedes
 
@@ -36,11 +36,12 @@ def grouped_mm(stock: Callable[..., Tensor], a: Tensor, *rest: Any) -> Tensor:
         return torch.stack([x @ y for x, y in zip(a.unbind(), b.unbind())])
     if internals.can_read_values() and not has_lanes(offs):
         return _by_slices(a, b, internals.as_list(offs))
-    if _in_forward_mode() or a.numel() + b.numel() <= 4 * LARGE:
+    # Masks multiply the work by the number of groups, but have every derivative.
+    is_small = a.numel() + b.numel() <= 4 * LARGE
+    if _in_forward_mode() or (is_small and internals.derivative_modes()):
         return _by_masks(a, b, offs)
-    # Masks would multiply the work by the number of groups, so each lane gets the kernel.
     if internals.is_vmap_innermost():
-        output = on_batches(_kernel_in_turns, [a, b, offs], broadcasts=True)
+        output = on_batches(_by_the_kernel, [a, b, offs], broadcasts=True)
         if output is not None:
             return output
     return stock(a, b, offs, *options)
@@ -78,8 +79,17 @@ def _by_masks(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return torch.stack([a.where(rows.mT, 0) @ b.where(rows, 0) for rows in members(len(b))])
 
 
-def _kernel_in_turns(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
-    return in_turns(torch.ops.aten._grouped_mm, _with_aligned_rows(a), _with_aligned_rows(b), offs)
+def _by_the_kernel(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """Where the lanes share their experts, all rows are sorted by expert and take one call."""
+    kernel = torch.ops.aten._grouped_mm
+    if not (a.dim() == 3 and b.dim() == 4 and len(b) == 1 < len(a)) or is_differentiated(a, b):
+        return in_turns(kernel, _with_aligned_rows(a), _with_aligned_rows(b), ends)
+    places = torch.arange(a.shape[1], dtype=ends.dtype, device=a.device)
+    experts = (places[:, None] >= ends[:, None]).sum(2).expand(a.shape[:2])
+    order = experts.flatten().argsort(stable=True)
+    totals = ends.clamp(max=a.shape[1]).expand(len(a), -1).sum(0).int()
+    products = kernel(_with_aligned_rows(a.flatten(0, 1)[order]), b[0], totals)
+    return products[order.argsort()].unflatten(0, a.shape[:2])
 
 
 def _with_aligned_rows(batch: Tensor) -> Tensor:

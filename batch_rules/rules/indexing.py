@@ -31,7 +31,9 @@ def _needs_no_care(index: Tensor, size: int) -> bool:
 
 
 def _is_a_plain_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> bool:
-    return not (isinstance(value, Tensor) or has_lanes(index)) and x.dim() > 0 and index.dim() == 1
+    if isinstance(value, Tensor) or not x.dim() or index.dim() != 1:
+        return False
+    return not has_lanes(index) or _needs_no_care(index, x.shape[dim])
 
 
 @precedes(
@@ -40,7 +42,7 @@ def _is_a_plain_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> bool:
     when=lambda *args: internals.is_under_vmap() and not _is_a_plain_fill(*args),
 )
 def index_fill(stock: Stock, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
-    """torch's rule gives all lanes one value, and its backward needs `unique`."""
+    """torch's rule gives all lanes one value, and lets an index reach into other lanes."""
     size = x.shape[dim] if x.dim() else 1
     chosen = torch.zeros(size, dtype=torch.bool, device=x.device)
     chosen = chosen.scatter(0, _from_the_front(index.flatten(), size), True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from batch_rules import internals
-from batch_rules.conditions import fits, has_one_dtype, has_shape, is_shared, unless
+from batch_rules.conditions import fits, has_one_dtype, is_shared, unless
 from batch_rules.registry import precedes, wraps
 
 Stock = Callable[..., Tensor]
@@ -71,23 +71,20 @@ product_with_bias("aten::addbmm", (3, 3), slice(1, 2))
 product_with_bias("aten::baddbmm", (3, 3), slice(0, 2))
 
 
-def convolution(name: str, rank: int, is_transposed: bool = False) -> None:
-    def is_ordinary(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> bool:
-        groups = options[3]
-        if weight.dim() != rank + 2 or x.dim() - rank not in (1, 2) or groups < 1:
-            return False
-        whole, grouped = weight.shape[0], weight.shape[1] * groups
-        taken, given = (whole, grouped) if is_transposed else (grouped, whole)
-        is_alike = has_one_dtype(x, weight, bias) and has_shape([given], bias)
-        return is_alike and x.shape[-rank - 1] == taken and whole % groups == 0
-
-    @wraps(name, when=unless(is_ordinary))
-    def rule(stock: Stock, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-        """The kernel for one sample takes a bias of any dtype, but those for a batch do not."""
-        return stock(x, weight, None if bias is None else bias.to(x.dtype), *options)
+def _is_a_plain_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> bool:
+    is_transposed, groups, shape = options[3], options[5], weight.shape
+    if x.dim() != len(shape) or x.dtype is not weight.dtype or groups < 1 or shape[0] % groups:
+        return False
+    whole, grouped = shape[0], shape[1] * groups
+    taken, given = (whole, grouped) if is_transposed else (grouped, whole)
+    return x.shape[1] == taken and (
+        bias is None or (bias.dtype is x.dtype and bias.shape == (given,))
+    )
 
 
-for _rank in (1, 2, 3):
-    convolution(f"aten::conv{_rank}d", _rank)
-    convolution(f"aten::conv{_rank}d.padding", _rank)
-    convolution(f"aten::conv_transpose{_rank}d{'.input' * (_rank > 1)}", _rank, is_transposed=True)
+@wraps("aten::convolution", "aten::_convolution", when=unless(_is_a_plain_convolution))
+def convolution(
+    stock: Stock, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
+) -> Tensor:
+    """The kernel for one sample takes a bias of any dtype, but those for a batch do not."""
+    return stock(x, weight, None if bias is None else bias.to(x.dtype), *options)

@@ -10,6 +10,7 @@ from torch import Tensor
 from batch_rules import internals
 from batch_rules.conditions import (
     LARGE,
+    always,
     has_lanes,
     has_one_dtype,
     has_shape,
@@ -66,7 +67,7 @@ def elementwise_loss(name: str, repairs: bool) -> None:
 def elementwise_loss_backward(name: str) -> None:
     op, at = eager(name), _reduction_at(name)
 
-    @batches(name, broadcasts=True)
+    @batches(name, broadcasts=True, loops_when=is_large)
     def rule(*args: Any) -> Tensor:
         grads = op(*_broadcast([*args[:at], NONE, *args[at + 1 :]]))
         return grads / prod(args[1].shape[1:]) if args[at] == MEAN else grads
@@ -146,9 +147,7 @@ def ctc_loss_of_lists(stock: Any, log_probs: Tensor, targets: Tensor, *rest: Any
     return aten.ctc_loss.Tensor(log_probs, targets, *lengths, *rest[2:])
 
 
-@decomposes(
-    "aten::_use_cudnn_ctc_loss", "aten::_use_cudnn_ctc_loss.Tensor", skips_probe=lambda *_: True
-)
+@decomposes("aten::_use_cudnn_ctc_loss", "aten::_use_cudnn_ctc_loss.Tensor", skips_probe=always)
 def use_cudnn_ctc_loss(*args: Any) -> bool:
     """ctc_loss asks this first on CUDA. The native kernel has a rule, and cuDNN's has none."""
     return False

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from batch_rules import internals
 from batch_rules.conditions import (
+    always,
     has_lanes,
     has_one_dtype,
     has_shape,
@@ -67,41 +68,46 @@ def batch_norm_with_update_backward(*args: Any) -> tuple:
     return aten.native_batch_norm_backward(*args[:-1])  # all but cuDNN's reserve
 
 
-def _gradients(
-    grad: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor, over: list[int]
-) -> tuple[Tensor, Tensor]:
-    """The gradient by x, and the terms of that by the weight, for a normalisation `over` dims.
+def _weight_terms(grad: Tensor, x: Tensor, rstd: Tensor, over: list[int]) -> Tensor:
+    """The terms of the gradient by the weight, for a normalisation `over` those dims.
 
-    torch's rules take the saved mean and rstd for constants, so their own derivative is wrong.
+    torch's rules take the saved mean and rstd for constants here, so their own derivative is wrong.
     """
     wide = torch.promote_types(x.dtype, torch.float32)  # a variance overflows float16
-    grad, x, rstd = grad.to(wide), x.to(wide), rstd.to(wide)
+    x, rstd = x.to(wide), rstd.to(wide)
     centred = x - x.mean(over, keepdim=True)
     variance = centred.square().mean(over, keepdim=True)
     # The saved value, which has eps in it, with the variance's derivative.
     rstd = (rstd.detach() ** -2 + (variance - variance.detach())).rsqrt()
-    normalized = centred * rstd
-    scaled = grad if weight is None else grad * weight
-    along = (scaled * normalized).mean(over, keepdim=True)
-    by_x = rstd * (scaled - scaled.mean(over, keepdim=True) - normalized * along)
-    return by_x, grad * normalized
+    return grad * (centred * rstd)
 
 
-def _masked(grads: Sequence[Tensor], output_mask: Sequence[bool]) -> tuple:
-    return tuple(grad if is_wanted else None for grad, is_wanted in zip(grads, output_mask))
+def _is_weight_gradient_differentiated(
+    x: Tensor, weight: Tensor | None, wanted: list[bool]
+) -> bool:
+    return weight is not None and wanted[1] and is_differentiated(x)
 
 
-@wraps("aten::native_layer_norm_backward", when=is_differentiated)
+@wraps(
+    "aten::native_layer_norm_backward",
+    when=lambda *args: _is_weight_gradient_differentiated(args[1], args[5], args[-1]),
+    skips_probe=always,
+)
 def layer_norm_backward(stock: Stock, grad: Tensor, input: Tensor, *rest: Any) -> tuple:
-    shape, _, rstd, weight, _, output_mask = rest
-    by_x, terms = _gradients(grad, input, weight, rstd, list(range(-len(shape), 0)))
-    return _masked([by_x, terms.sum_to_size(shape), grad.sum_to_size(shape)], output_mask)
+    shape, _, rstd, weight, _, wanted = rest
+    by_x, _, by_bias = stock(grad, input, *rest[:-1], [wanted[0], False, wanted[2]])
+    terms = _weight_terms(grad, input, rstd, list(range(-len(shape), 0)))
+    return by_x, terms.sum_to_size(shape).to(weight.dtype), by_bias
 
 
-@wraps("aten::native_batch_norm_backward", when=lambda *args: args[7] and is_differentiated(*args))
+@wraps(
+    "aten::native_batch_norm_backward",
+    when=lambda *args: args[7] and _is_weight_gradient_differentiated(*args[1:3], args[-1]),
+    skips_probe=always,
+)
 def batch_norm_backward(stock: Stock, grad: Tensor, input: Tensor, *rest: Any) -> tuple:
-    weight, _, _, _, rstd, _, _, output_mask = rest
+    weight, _, _, _, rstd, _, _, wanted = rest
+    by_x, _, by_bias = stock(grad, input, *rest[:-1], [wanted[0], False, wanted[2]])
     over, per_channel = [0, *range(2, input.dim())], [-1] + [1] * (input.dim() - 2)
-    weight = None if weight is None else weight.reshape(per_channel)
-    by_x, terms = _gradients(grad, input, weight, rstd.reshape(per_channel), over)
-    return _masked([by_x, terms.sum(over), grad.sum(over)], output_mask)
+    terms = _weight_terms(grad, input, rstd.reshape(per_channel), over)
+    return by_x, terms.sum(over).to(weight.dtype), by_bias

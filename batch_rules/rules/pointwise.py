@@ -22,16 +22,17 @@ _POLYNOMIALS = [
 ]
 
 
-def pointwise(name: str) -> None:
+def pointwise(name: str, **options: Any) -> None:
     op = eager(name)
 
-    @batches(name, broadcasts=True)
+    @batches(name, broadcasts=True, **options)
     def rule(*args: Any) -> Tensor:
         return op(*aligned(*args))
 
 
-for _name in ("_conj_physical", "fill.Scalar", "isclose", "special_airy_ai", "special_log_ndtr"):
+for _name in ("_conj_physical", "fill.Scalar", "special_airy_ai", "special_log_ndtr"):
     pointwise(f"aten::{_name}")
+pointwise("aten::isclose", loops_when=is_large)  # which makes several temporaries
 for _name in _POLYNOMIALS:
     for _variant in ("", ".x_scalar", ".n_scalar"):
         pointwise(f"aten::special_{_name}{_variant}")

@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from batch_rules.conditions import (
+    has_lanes,
     shares_much,
     unless,
 )
-from batch_rules.registry import batches, wraps
+from batch_rules.registry import batches, precedes, wraps
 from batch_rules.shapes import eager, fold, unfold
 
 
@@ -20,6 +21,20 @@ def _as_planes(batch: Tensor, rank: int) -> Tensor:
 
 def _like(planes: Tensor, batch: Tensor, rank: int) -> Tensor:
     return planes.reshape(*batch.shape[:-rank], *planes.shape[-rank:])
+
+
+@precedes(
+    "aten::max_unpool2d",
+    "aten::max_unpool3d",
+    when=lambda x, indices, *_: (
+        x.requires_grad and has_lanes(indices) and not indices.is_contiguous()
+    ),
+)
+def with_dense_indices(
+    stock: Callable[..., Tensor], x: Tensor, indices: Tensor, *rest: Any
+) -> Tensor:
+    """The backward formula takes a view of the indices, which a batch dim among theirs defeats."""
+    return stock(x, indices.contiguous(), *rest)
 
 
 def max_unpool(rank: int) -> None:

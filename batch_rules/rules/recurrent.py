@@ -101,7 +101,8 @@ def _joined(op: Callable[..., Any], rest: Sequence[Any], x: Tensor, *state: Tens
     lanes, samples = state[0].shape[0], state[0].shape[2]
     x, *hx = (batch.movedim(0, d).flatten(d, d + 1) for batch, d in zip((x, *state), dims))
     outputs = op(x, hx[0] if len(hx) == 1 else hx, *rest)
-    return tuple(y.unflatten(d, (lanes, samples)).movedim(d, 0) for y, d in zip(outputs, dims))
+    apart = (y.unflatten(d, (lanes, samples)).movedim(d, 0) for y, d in zip(outputs, dims))
+    return tuple(y.contiguous() for y in apart)  # callers `view` them
 
 
 def recurrent(name: str, cell: Cell) -> None:

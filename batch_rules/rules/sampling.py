@@ -11,6 +11,7 @@ from torch import Tensor
 
 from batch_rules import internals
 from batch_rules.conditions import (
+    always,
     is_shared,
     lane_dim,
 )
@@ -32,7 +33,7 @@ def affine_grid(theta: Tensor, size: list[int], align_corners: bool) -> Tensor:
 @precedes(
     "aten::affine_grid_generator_backward",
     when=lambda grad, size, _: 1 in size[2:] and bool(internals.derivative_modes()),
-    skips_probe=lambda *_: True,
+    skips_probe=always,
 )
 def affine_grid_backward(stock: Any, grad: Tensor, size: list[int], align_corners: bool) -> Tensor:
     """Along a dim of size 1, torch fills a tensor through memory that it lacks under `grad`."""

@@ -1,6 +1,7 @@
 """The fused layers that attention and Transformer modules use in eval mode."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,10 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batch_rules import internals
-from batch_rules.conditions import LARGE, has_lanes, is_differentiated
+from batch_rules.conditions import LARGE, has_lanes, is_differentiated, is_shared
+from batch_rules.lanes import in_parts, on_batches
 from batch_rules.registry import precedes
+from batch_rules.shapes import eager
 
 Stock = Callable[..., Any]
+_ATTENTION = "aten::_native_multi_head_attention"
+_ENCODER_LAYER = "aten::_transformer_encoder_layer_fwd"
 _KEY_PADDING = 1  # the mask_type of a mask shaped (samples, keys)
 
 
@@ -56,17 +61,39 @@ def _can_be_taken_apart(mask: Tensor | None, args: tuple[Any, ...]) -> bool:
     return internals.holds(lambda: (mask == 0) | (mask == -torch.inf))
 
 
+def _is_inference(*args: Any) -> bool:
+    return internals.is_vmap_innermost() and not is_differentiated(*args)
+
+
 def _is_large_inference(x: Tensor, *args: Any) -> bool:
     """The fused kernel then holds the hidden activations of one lane at a time, not of all."""
-    return x.numel() > LARGE and internals.is_vmap_innermost() and not is_differentiated(x, *args)
+    return x.numel() > LARGE and _is_inference(x, *args)
+
+
+def _fused_for_many_lanes(name: str, args: Sequence[Any], inputs: int, mask_at: int) -> Any:
+    """Lanes that share the weights are more samples to the fused kernel. None if they cannot be."""
+    mask, mask_type = args[mask_at], args[-1]
+    has_samples = mask is None or mask.dim() == 4 or (mask.dim() == 2 and mask_type == _KEY_PADDING)
+    weights = [x for x in args[inputs:mask_at] if isinstance(x, Tensor)]
+    if not (
+        has_samples and args[0].numel() and _is_inference(*args) and all(map(is_shared, weights))
+    ):
+        return None
+
+    def fused(*tensors: Tensor) -> Any:
+        return eager(name)(*tensors[:-1], *args[inputs:mask_at], tensors[-1], *args[mask_at + 1 :])
+
+    return on_batches(partial(in_parts, fused), [*args[:inputs], mask], needs_lanes=name)
 
 
 @precedes(
-    "aten::_native_multi_head_attention",
+    _ATTENTION,
     when=lambda *args: _can_be_taken_apart(args[9], args),
     loops_when=_is_large_inference,
 )
 def multi_head_attention(stock: Stock, *args: Any) -> tuple[Tensor, Tensor | None]:
+    if (fused := _fused_for_many_lanes(_ATTENTION, args, 3, 9)) is not None:
+        return fused
     query, key, value, _, heads, *weights, mask, needs_shares, averages, mask_type = args
     output, shares = _multi_head((query, key, value), heads, weights, mask, mask_type, needs_shares)
     if not needs_shares:
@@ -75,11 +102,13 @@ def multi_head_attention(stock: Stock, *args: Any) -> tuple[Tensor, Tensor | Non
 
 
 @precedes(
-    "aten::_transformer_encoder_layer_fwd",
+    _ENCODER_LAYER,
     when=lambda *args: _can_be_taken_apart(args[-2], args),
     loops_when=_is_large_inference,
 )
 def encoder_layer(stock: Stock, x: Tensor, *args: Any) -> Tensor:
+    if (fused := _fused_for_many_lanes(_ENCODER_LAYER, (x, *args), 1, len(args) - 1)) is not None:
+        return fused
     width, heads, *attention_weights, uses_gelu, norm_first, eps = args[:9]
     norms, expand, contract, (mask, mask_type) = args[9:13], args[13:15], args[15:17], args[17:]
 

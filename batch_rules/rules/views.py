@@ -11,7 +11,6 @@ from batch_rules import internals
 from batch_rules.conditions import (
     has_lanes,
     is_0d,
-    is_shared,
     lane_dim,
     unless,
 )
@@ -48,15 +47,18 @@ def unfold_backward(grad: Tensor, input_sizes: list[int], dim: int, size: int, s
 
 
 def scatter_into_a_view(name: str, view_name: str) -> None:
-    """torch's rules broadcast the source, but do not convert it, and need x to have the lanes."""
+    """torch's rules broadcast the source, do not convert it, and do not clamp the bounds."""
     op, view = eager(name), eager(view_name)
 
     def is_ordinary(x: Tensor, src: Tensor, *place: Any) -> bool:
-        return not is_shared(x) and src.dtype is x.dtype and src.shape == view(x, *place).shape
+        dim, *bounds = place[:3]
+        if not all(bound is None or 0 <= bound <= x.shape[dim] for bound in bounds):
+            return False
+        return src.dtype is x.dtype and src.shape == view(x, *place).shape
 
     @batches(name, repairs=True, when=unless(is_ordinary))
     def rule(x: Tensor, src: Tensor, dim: int, *place: Any) -> Tensor:
-        return op(x.contiguous(), src, shifted(dim, x), *place)
+        return op(x.contiguous() if x.stride(0) else x, src, shifted(dim, x), *place)
 
 
 scatter_into_a_view("aten::select_scatter", "aten::select.int")
@@ -153,6 +155,7 @@ def resize_as_(x: Tensor, the_template: Tensor, memory_format: Any) -> Tensor:
 
 
 @precedes("aten::as_strided_", when=has_lanes)
+@wraps("aten::as_strided_")  # for the calls that torch's own batching rules make
 def as_strided_(
     stock: Stock, x: Tensor, size: list[int], stride: list[int], storage_offset: int | None
 ) -> Tensor:

@@ -166,3 +166,37 @@ def test_no_in_place_op_loops_where_its_plain_form_has_a_rule():
         if not has_kernel(name, "FuncTorchVmapMode")
     }
     assert looping <= {"aten::detach_"}  # which writes no data
+
+
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_attention_with_dropout_in_nested_vmaps(randomness):
+    def attend(x, value):
+        return F.scaled_dot_product_attention(x, x, value, dropout_p=0.5)
+
+    x, values = torch.rand(6, 4).expand(2, 6, 4), torch.eye(6).expand(2, 2, 6, 6)
+    inner = vmap(attend, (None, 0), randomness=randomness)
+    shares = vmap(inner, randomness=randomness)(x, values).flatten(0, 1)
+    kept = 2 * (x[0] @ x[0].T / 2).softmax(-1)
+    assert_close(shares, kept * (shares != 0))
+    assert 0 < shares.count_nonzero() < shares.numel()
+    assert len(shares.unique(dim=0)) == (1 if randomness == "same" else 4)
+
+
+def test_a_dropout_mask_that_lanes_share_is_boolean():
+    drop = vmap(lambda x: torch.native_dropout(x, 0.5, True), randomness="same")
+    output, mask = drop(torch.ones(2, 9))
+    assert_close(mask, output != 0)
+
+
+def test_a_dirichlet_draw_of_one_class_is_certain():
+    assert_close(
+        vmap(torch._sample_dirichlet, randomness="different")(torch.ones(3)), torch.ones(3)
+    )
+
+
+def test_global_pooling_of_tokens():
+    def pool(x):
+        return F.adaptive_avg_pool1d(x.mT, 1)
+
+    x = torch.rand(3, 2, 5, 4)
+    assert_close(vmap(pool)(x), looped(pool, x))

@@ -22,14 +22,17 @@ from batch_rules.rules import RULES
 from tests.batch_rules.generated import GENERATORS, Drawing
 
 EXAMPLES = int(os.environ.get("RULE_EXAMPLES", "5"))
-# These cannot be called on this device, or on their own. Their tests are in the named files.
+# These draw, or cannot be called on this device or alone. The named files test them.
 TESTED_APART = {
     "test_cuda.py": """
         _scaled_dot_product_cudnn_attention_backward _scaled_dot_product_flash_attention_backward
         _scaled_dot_product_efficient_attention_backward _use_cudnn_ctc_loss
         _use_cudnn_ctc_loss.Tensor cudnn_grid_sampler cudnn_grid_sampler_backward
     """,
-    "test_gaps.py": "_nested_tensor_from_mask _nested_tensor_from_mask_left_aligned",
+    "test_gaps.py": """
+        _nested_tensor_from_mask _nested_tensor_from_mask_left_aligned _sample_dirichlet
+        native_dropout
+    """,
 }
 # Their other results are the kernel's notes to its own backward pass.
 FIRST_RESULT_ONLY = {"aten::embedding_bag.padding_idx", "aten::_ctc_loss", "aten::_ctc_loss.Tensor"}

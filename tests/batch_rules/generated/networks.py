@@ -19,15 +19,12 @@ def images(g, rank, channels=None):
     return g.real(g.size(), channels or g.size(), *[g.size(3) for _ in range(rank)])
 
 
-@generates("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding")
-@generates("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")
+@generates("convolution _convolution")
 def convolution(g, name):
-    rank, groups = rank_of(name), g.one_of(1, 2)
-    x, ones = images(g, rank, 2), [1] * rank
-    arguments = g.one_of(x, x[0]), g.real(2, 2 // groups, *[2] * rank), g.maybe(g.real(2)), ones
-    if "transpose" in name:
-        return *arguments, [0] * rank, [0] * rank, groups, ones
-    return *arguments, "same" if name.endswith("padding") else ones, ones, groups
+    rank, groups = g.one_of(1, 2), g.one_of(1, 2)
+    tensors = images(g, rank, 2), g.real(2, 2 // groups, *[2] * rank), g.maybe(g.real(2))
+    ones, zeros = [1] * rank, [0] * rank
+    return *tensors, ones, zeros, ones, g.flag(), zeros, groups, *[False] * 4 * (name[0] == "_")
 
 
 @generates("prelu max_pool1d")
@@ -95,6 +92,14 @@ def layer_norm(g, name):
     shape = g.shape(1, 2, least=2)
     affine = g.maybe(g.real(*shape)), g.maybe(g.real(*shape))
     return g.real(*g.shape(1, 0, least=1), *shape), shape, *affine, 1e-5
+
+
+@generates("_weight_norm_differentiable_backward")
+def weight_norm_backward(g, name):
+    shape, dim = g.shape(2, 3, least=1), g.one_of(0, 1)
+    dim *= len(shape) - 1
+    lengths = [n if d == dim else 1 for d, n in enumerate(shape)]
+    return g.real(*shape), g.real(*shape), g.real(*lengths), g.unit(*lengths), dim
 
 
 @generates("native_group_norm")

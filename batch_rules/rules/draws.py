@@ -1,0 +1,23 @@
+"""Ops that draw random numbers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from batch_rules import internals
+from batch_rules.conditions import always, has_lanes
+from batch_rules.registry import precedes
+
+
+@precedes("aten::native_dropout", when=lambda *_: internals.is_vmap_innermost(), skips_probe=always)
+def native_dropout(stock: Callable[..., tuple], x: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    """Under `randomness="same"`, torch's rule gives the mask the dtype of x."""
+    output, mask = stock(x, *options)
+    return output, mask.bool()
+
+
+@precedes("aten::_sample_dirichlet", when=lambda x, _: has_lanes(x) and not x.dim())
+def sample_dirichlet(stock: Callable[..., Tensor], x: Tensor, generator: Any) -> Tensor:
+    """torch's rule normalises over the last dim of the batch, which for 0-d lanes is the lanes."""
+    return stock(x[None], generator)[0]
