@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from vmap_conformance.api.grading import grade
-from vmap_conformance.api.report import Report
+from vmap_conformance.api.progress import showing_progress
+from vmap_conformance.api.report import Report, ReportEntry
 from vmap_conformance.errors import UsageError, unknown
-from vmap_conformance.evaluation.evaluator import Evaluator
 from vmap_conformance.evaluation.rehearsal import require_runnable
+from vmap_conformance.evaluation.sized import SizedEvaluator
 from vmap_conformance.internals.fallbacks import watching_fallbacks
 from vmap_conformance.ops.op import Example, Op
 from vmap_conformance.ops.quirks import Trait
@@ -38,6 +39,7 @@ def check(
     require: Names = (),
     finite_differences: bool = True,
     compile_backend: str = DEFAULT_BACKEND,
+    budget: float = 1.0,
 ) -> Report:
     """Checks a function or module against loops and plain autograd.
 
@@ -54,6 +56,7 @@ def check(
             even if `checks` leaves them out.
         finite_differences: If False, plain autograd is the truth, as for a surrogate gradient.
         compile_backend: The backend of the `compile` step.
+        budget: How many cases a large function gets, as a multiple of the usual number.
 
     Raises:
         ValueError: A check is unknown, or the function cannot be judged: the example fails
@@ -63,6 +66,8 @@ def check(
         raise UsageError(f"expected a function or module to check, got {type(fn).__name__}")
     if any(limit is not None and not limit >= 0 for limit in (rtol, atol)):
         raise UsageError(f"tolerances cannot be negative: rtol={rtol}, atol={atol}")
+    if not budget >= 0:
+        raise UsageError(f"the budget cannot be negative: {budget}")
     required = select_checks(_joined(require)) if require else []
     chosen = FIRST_CHECKS if checks is None else select_checks(_joined(checks))
     named = {*required, *map(str.strip, _joined(checks or "").split(","))}
@@ -73,12 +78,14 @@ def check(
         op = _op(fn, args, dict(kwargs or {}), unbatched, surroundings)
         traits = op.traits if finite_differences else op.traits | Trait.OWN_DERIVATIVE
         op = replace(op, rtol=rtol, atol=atol, traits=traits)
-        evaluator = Evaluator(op, seed, compile_backend=compile_backend)
-        entries = [
-            grade(evaluator, name, name in named, name in required, allow_fallback)
-            for name in names
-        ]
-    report = Report(op.name, entries)
+        evaluator = SizedEvaluator(op, seed, compile_backend, budget, names)
+        entries: list[ReportEntry] = []
+        with showing_progress(op.name, len(names)) as show:
+            evaluator.on_case = lambda n, count: show(len(entries), f"{name}, case {n} of {count}")
+            evaluator.fit_to_size()
+            for name in names:
+                entries += [grade(evaluator, name, name in named, name in required, allow_fallback)]
+    report = Report(op.name, entries, evaluator.samples_left_out)
     if checks is None:
         _require_comparisons(report)
     return report

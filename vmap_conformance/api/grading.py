@@ -1,9 +1,10 @@
 """Decides whether one result makes a user's report fail."""
 
 from vmap_conformance.api.report import BEYOND_THE_EXAMPLE, ReportEntry
-from vmap_conformance.evaluation.evaluator import Evaluator
+from vmap_conformance.blame.explanation import explain_with_blame
+from vmap_conformance.evaluation.sized import SizedEvaluator
 from vmap_conformance.evaluation.tally import Tally
-from vmap_conformance.explain.explanation import explain_examined, rules_of
+from vmap_conformance.explain.explanation import rules_of
 from vmap_conformance.judge import limitations
 from vmap_conformance.records.check_names import LATER_CHECKS
 from vmap_conformance.records.result import Result, Status
@@ -13,10 +14,10 @@ _WORKS = (Status.PASS, Status.FALLBACK)
 
 
 def grade(
-    evaluator: Evaluator, name: str, was_named: bool, is_required: bool, allow_fallback: bool
+    evaluator: SizedEvaluator, name: str, was_named: bool, is_required: bool, allow_fallback: bool
 ) -> ReportEntry:
     result, tally = evaluator.examine(name)
-    explanation = explain_examined(evaluator, result, tally)
+    explanation = explain_with_blame(evaluator, result, tally)
     is_limitation = not limitations.CODES.isdisjoint(result.reason.split())
     if result.status.is_fault and name in BEYOND_THE_EXAMPLE and not was_named:
         # Many of torch's own rules fail there, which a function without a rule cannot help.
@@ -40,6 +41,9 @@ def grade(
         fails=is_slow or bool(objection) or (result.status.is_fault and not is_limitation),
         is_conclusive=tally.compared_the_example,
         excused=result.excused,
+        left_out=evaluator.left_out[name],
+        where="".join(explanation.texts("where")),
+        remedies=explanation.texts("remedy"),
     )
 
 

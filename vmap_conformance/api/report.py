@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from vmap_conformance.records.result import Status
-from vmap_conformance.text import excused_text, printable
+from vmap_conformance.text import excused_text, plural, printable
 
 # These make up calls that say nothing of the example: no lanes, invalid shapes, other dtypes.
 BEYOND_THE_EXAMPLE = ("vmap_empty", "vmap_errors", "vmap_dtypes")
@@ -26,6 +26,14 @@ class ReportEntry:
     fails: bool
     is_conclusive: bool  # it compared something, and under vmap with the example itself batched
     excused: Mapping[str, int] = field(default_factory=dict, hash=False)  # cases, by code
+    where: str = ""  # the op, the submodule and the line at which a shortfall first arises
+    remedies: tuple[str, ...] = ()
+    left_out: int = 0  # cases that the budget had no room for
+
+    @property
+    def blame(self) -> str:
+        lines = [f"  where   {self.where}"] * bool(self.where)
+        return "\n".join([*lines, *(f"  remedy  {remedy}" for remedy in self.remedies)])
 
     @property
     def remark(self) -> str:
@@ -38,7 +46,8 @@ class ReportEntry:
 class Report(Mapping[str, ReportEntry]):
     """The results by check name."""
 
-    def __init__(self, name: str, results: list[ReportEntry]) -> None:
+    def __init__(self, name: str, results: list[ReportEntry], samples_left_out: int = 0) -> None:
+        self._samples_left_out = samples_left_out
         self.name = name
         self._results = {result.check: result for result in results}
 
@@ -68,11 +77,31 @@ class Report(Mapping[str, ReportEntry]):
     def _title(self) -> str:
         return f"{self.name}: {'ok' if self.ok else 'NOT ok'}"
 
+    def _paragraphs(self) -> list[str]:
+        """Each failure in full, then the blame for what fails nothing, then the budget."""
+        checks_by_blame: dict[str, list[str]] = {}
+        for entry in self.values():
+            if entry.blame and not entry.fails:
+                checks_by_blame.setdefault(entry.blame, []).append(
+                    f"{entry.check} ({entry.status})"
+                )
+        paragraphs = [entry.explanation for entry in self.failures]
+        paragraphs += [f"{', '.join(names)}:\n{blame}" for blame, names in checks_by_blame.items()]
+        left_out = [
+            f"{plural(e.left_out, 'case')} of {e.check}" for e in self.values() if e.left_out
+        ]
+        left_out += [plural(self._samples_left_out, "derived input")] * bool(self._samples_left_out)
+        if left_out:
+            paragraphs.append(
+                f"The budget for a function of this size left out {', '.join(left_out)}. "
+                "Name fewer checks or raise `budget` to run more."
+            )
+        return paragraphs
+
     def __repr__(self) -> str:
         width = max([14, *map(len, self)])
         table = [f"{a:<{width}} {b:<12} {c:>5}  {d}".rstrip() for a, b, c, d in self._rows()]
-        failures = [f"\n{result.explanation}" for result in self.failures]
-        return printable("\n".join([self._title(), *table, *failures]))
+        return printable("\n\n".join(["\n".join([self._title(), *table]), *self._paragraphs()]))
 
     def _repr_html_(self) -> str:
         def row(tag: str, cells: tuple[str, ...]) -> str:
@@ -81,5 +110,5 @@ class Report(Mapping[str, ReportEntry]):
 
         head, *rows = self._rows()
         table = row("th", head) + "".join(row("td", cells) for cells in rows)
-        failures = "".join(f"<pre>{html.escape(r.explanation)}</pre>" for r in self.failures)
-        return f"<table><caption>{html.escape(self._title())}</caption>{table}</table>{failures}"
+        below = "".join(f"<pre>{html.escape(text)}</pre>" for text in self._paragraphs())
+        return f"<table><caption>{html.escape(self._title())}</caption>{table}</table>{below}"

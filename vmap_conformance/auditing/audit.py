@@ -1,159 +1,150 @@
 """Watches a running program's transforms for fallbacks, known faults and wrong results."""
 
-import inspect
-import os
-import sys
-import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from operator import attrgetter
-from pathlib import Path
-from types import FrameType
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
-import torch
-
-from vmap_conformance.auditing import verify as verification
-from vmap_conformance.auditing.findings import Findings, known_faults
-from vmap_conformance.internals.fallbacks import (
-    captured_stderr,
-    enable_fallback_warnings,
-    fallbacks_named_in,
+from vmap_conformance.auditing.exposure import faults_within_reach
+from vmap_conformance.auditing.fallbacks import counting_fallbacks
+from vmap_conformance.auditing.findings import Findings
+from vmap_conformance.auditing.verify import Verifier
+from vmap_conformance.blame.place import (
+    frames_below,
+    is_made_by_a_transform,
+    name_of,
+    users_sites,
 )
-from vmap_conformance.internals.hooks import VmapCall, intercepting
+from vmap_conformance.internals.call_watch import watching_calls
+from vmap_conformance.internals.hooks import TransformCall, function_under_transforms, intercepting
+from vmap_conformance.internals.levels import is_under_a_transform
+from vmap_conformance.internals.own_rules import are_rules_on, intercepting_their_vmap
 
-_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
-_HARNESS = f"{Path(__file__).parents[1]}{os.sep}"
-_STANDARD_LIBRARY = (contextmanager.__code__.co_filename, warnings.__file__)
-_NOT_THE_PROGRAM = (_TORCH, _HARNESS, *_STANDARD_LIBRARY)
-_PLUMBING = (_HARNESS, _TORCH + "_")  # the ops that torch's private modules call are not the user's
+_MAX_WATCHED = 8  # calls of one site, each with other shapes
 
 
 @contextmanager
 def audit(verify: bool = False) -> Iterator[Findings]:
     """Yields the findings, which fill as the block runs.
 
-    With `verify`, the first lanes of each vmap call are also recomputed by a loop.
+    With `verify`, the first call at each site is also held against a loop or, if it is a
+    derivative, against plain autograd and finite differences.
     """
     auditor = _Auditor(verify)
-    with intercepting(auditor.around_vmap, auditor.around_derivative):
+    with intercepting(auditor.around), intercepting_their_vmap(auditor.around):
         yield auditor.findings
 
 
-def _call_site(frame: FrameType | None) -> str:
-    while frame and frame.f_code.co_filename.startswith(_NOT_THE_PROGRAM):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "unknown"
-
-
-def _functions_of(ops: Iterable[str]) -> dict[int | str, str]:
-    """Op names by what a profiler is told: the id of a builtin or of code, or a method's name."""
-    found: dict[int | str, str] = {}
-    for op in ops:
-        with suppress(AttributeError):
-            function = attrgetter(op)(torch)
-            found[id(getattr(inspect.unwrap(function), "__code__", function))] = op
-        if hasattr(torch.Tensor, op):
-            found |= {op: op, f"{op}_": op}
-    return found
+def _call_site() -> str:
+    return next(iter(users_sites(frames_below())), "unknown")
 
 
 class _Auditor:
     def __init__(self, verify: bool) -> None:
         self.findings = Findings(verified=0 if verify else None)
-        self._functions = _functions_of(known_faults())
-        self._is_watching = False
-        self._vmap_depth = 0
-        self._take_stderr: Callable[[], str] = str
-        self._other_stderr = ""
+        self._verifier = Verifier(self._verifying_inner_calls) if verify else None
+        self._shapes_by_origin: dict[Hashable, set[Hashable]] = defaultdict(set)
+        self._depth = 0  # of the transforms that the program is in
+        self._is_rerun = False  # the calls are the audit's own, and are not counted
+        self._inner_disagreements: list[str] | None = None  # if set, a rerun's calls are verified
 
-    def around_derivative(self, carry_on: Callable[[], Any]) -> Any:
-        with self._watching():
+    def around(self, carry_on: Callable[[], Any], call: TransformCall) -> Any:
+        if self._is_rerun:
+            return self._around_rerun(carry_on, call)
+        self.findings.vmap_calls += call.kind == "vmap"
+        if self._depth or is_under_a_transform():
             return carry_on()
-
-    def around_vmap(self, carry_on: Callable[[], Any], call: VmapCall) -> Any:
-        # An inner vmap sees batched data; it is verified when the outer one's lanes are rerun.
-        lanes = self._recompute(call) if self._vmap_depth == 0 else []
-        self.findings.vmap_calls += 1
-        self._vmap_depth += 1
-        try:
-            with self._watching():
-                output = carry_on()
-        finally:
-            self._vmap_depth -= 1
-        if any(lane.outputs is not None or lane.error for lane in lanes):
-            self.findings.verified = (self.findings.verified or 0) + 1
-            if text := verification.disagreement(call, output, lanes):
-                self.findings.disagreements.setdefault(_call_site(inspect.currentframe()), text)
+        seen = self._shapes_by_origin[_origin(call)]
+        judge = None if seen else self._before(carry_on, call)
+        shapes = tuple(getattr(leaf, "shape", None) for leaf in call.leaves), are_rules_on()
+        is_new = shapes not in seen and len(seen) < _MAX_WATCHED
+        seen.update([shapes] * is_new)
+        with self._watching(with_ops=is_new):
+            output = carry_on()
+        if judge:
+            is_compared, text = judge(output)
+            self.findings.add_verification(_call_site(), is_compared, text)
         return output
 
-    def _recompute(self, call: VmapCall) -> list[verification.Lane]:
-        if self.findings.verified is None:
-            return []
-        findings, self.findings = self.findings, Findings(verified=0)  # a rerun is not counted
-        try:
-            lanes = verification.recompute(call, lambda: dict(self.findings.disagreements))
-        finally:
-            self.findings = findings
-        for lane in lanes:
-            for site, text in (lane.inner or {}).items():
-                findings.disagreements.setdefault(site, text)
-        return lanes
+    def _before(self, carry_on: Callable[[], Any], call: TransformCall) -> Any:
+        """None, or a function that verifies the call's output."""
+        if self._verifier is None:
+            return None
+        with self._rerunning(None):
+            judge = self._verifier.around(carry_on, call)
+
+        def after(output: Any) -> Any:
+            with self._rerunning(None):
+                return judge(output)
+
+        return after
+
+    def _around_rerun(self, carry_on: Callable[[], Any], call: TransformCall) -> Any:
+        found, origin = self._inner_disagreements, None
+        if found is not None and not found and not is_under_a_transform():
+            origin = "inner", _origin(call)
+        if found is None or origin is None or origin in self._shapes_by_origin:
+            return carry_on()
+        self._shapes_by_origin[origin] = set()
+        judge = self._before(carry_on, call)
+        with self._rerunning(None):
+            output = carry_on()
+        if text := judge(output).disagreement:
+            found.append(text)
+        return output
+
+    def _verifying_inner_calls(self) -> Any:
+        return self._rerunning([])
 
     @contextmanager
-    def _watching(self) -> Iterator[None]:
-        """A profiler sees the calls: a torch function mode would turn fast paths off."""
-        if self._is_watching:
-            yield
-            return
-        enable_fallback_warnings()
-        profiler, self._is_watching = sys.getprofile(), True
+    def _rerunning(self, inner_disagreements: list[str] | None) -> Iterator[Any]:
+        before = self._is_rerun, self._inner_disagreements
+        self._is_rerun, self._inner_disagreements = True, inner_disagreements
         try:
-            with warnings.catch_warnings(), captured_stderr() as self._take_stderr:
-                warnings.filterwarnings("always", "There is a performance drop")
-                warnings.showwarning = self._on_warning(warnings.showwarning)
-                if profiler is None:
-                    sys.setprofile(self._on_event)
-                try:
-                    yield
-                finally:
-                    if profiler is None:
-                        sys.setprofile(None)
-                    self._read_stderr(inspect.currentframe())
+            yield inner_disagreements
         finally:
-            self._is_watching = False
-            sys.stderr.write(self._other_stderr)
-            self._other_stderr = ""
+            self._is_rerun, self._inner_disagreements = before
 
-    def _on_warning(self, show: Callable[..., None]) -> Callable[..., None]:
-        def on_warning(message: Any, *args: Any, **kwargs: Any) -> None:
-            if not self._count_fallbacks(str(message), inspect.currentframe()):
-                show(message, *args, **kwargs)
+    @contextmanager
+    def _watching(self, with_ops: bool) -> Iterator[None]:
+        """Watching each op is slow, so a call like an earlier one is watched for fallbacks only."""
+        with ExitStack() as stack:
+            read_stderr = stack.enter_context(counting_fallbacks(self._count_fallback))
+            if with_ops:
+                stack.enter_context(watching_calls(partial(self._on_op, read_stderr)))
+            self._depth += 1
+            try:
+                yield
+            finally:
+                self._depth -= 1
 
-        return on_warning
+    def _count_fallback(self, overload: str) -> None:
+        self.findings.fallbacks[overload, _call_site()] += 1
 
-    def _read_stderr(self, frame: FrameType | None) -> None:
-        for line in self._take_stderr().splitlines(keepends=True):
-            if not self._count_fallbacks(line, frame):
-                self._other_stderr += line
+    def _on_op(
+        self, read_stderr: Callable[[], None], function: Any, args: Any, kwargs: Any, carry_on: Any
+    ) -> Any:
+        try:
+            output = carry_on()
+        except Exception:
+            self._note_exposure(function, args, kwargs, raised=True)
+            raise
+        read_stderr()
+        self._note_exposure(function, args, kwargs, raised=False)
+        return output
 
-    def _count_fallbacks(self, text: str, frame: FrameType | None) -> bool:
-        overloads = fallbacks_named_in(text)
-        self.findings.fallbacks.update((name, _call_site(frame)) for name in overloads)
-        return bool(overloads)
+    def _note_exposure(self, function: Any, args: Any, kwargs: Any, raised: bool) -> None:
+        with suppress(Exception):  # an odd argument must not end the program
+            name = name_of(function)
+            faults = faults_within_reach(name, args, kwargs, raised, are_rules_on())
+            if faults and not is_made_by_a_transform(frames_below()):
+                self.findings.add_exposure(name, _call_site(), faults)
 
-    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
-        if event == "return" and frame.f_code.co_name == "__call__":
-            self._read_stderr(frame)  # where an op called through torch.ops warns
-        elif event == "call":
-            self._count_use(frame.f_code, frame)
-        elif event == "c_call":
-            is_method = isinstance(getattr(function, "__self__", None), torch.Tensor)
-            self._count_use(function.__name__ if is_method else function, frame)
 
-    def _count_use(self, function: Any, frame: FrameType) -> None:
-        op = self._functions.get(function if isinstance(function, str) else id(function))
-        caller = frame.f_back if function is frame.f_code else frame
-        if op and caller and not caller.f_code.co_filename.startswith(_PLUMBING):
-            self.findings.faulty_ops.setdefault(op, Counter())[_call_site(frame)] += 1
+def _origin(call: TransformCall) -> Hashable:
+    """The call's site, told apart by the way there and by the function, for a shared helper."""
+    function = function_under_transforms(call.func)
+    owner = getattr(function, "__self__", None)
+    code = getattr(function, "__code__", getattr(function, "__name__", type(function)))
+    return users_sites(frames_below()), call.kind, code, owner if isinstance(owner, type) else None

@@ -1,51 +1,43 @@
 """What an audit found."""
 
-from collections import Counter, defaultdict
+import textwrap
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
-from types import ModuleType
-
-import torch
 
 import batch_rules
-from vmap_conformance.records.options import Options
-from vmap_conformance.records.store import SHIPPED, Store
+from vmap_conformance.blame.record import recorded_name
+from vmap_conformance.records.check_names import in_order
+from vmap_conformance.records.result import Status
 from vmap_conformance.text import plural, printable
-
-
-@cache
-def known_faults() -> dict[str, str]:
-    """For each torch function with a fault on record for this release, those faults."""
-    store = Store(SHIPPED)
-    target = store.nearest(Options().target())
-    verdicts = store.read(target) if target else {}
-    checks: dict[str, dict[str, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
-    for (op, check), verdict in verdicts.items():
-        if verdict.status.is_fault:
-            checks[_without_variant(op)][verdict.status][check] = None
-    return {
-        op: "; ".join(f"{status} under {' '.join(names)}" for status, names in by_status.items())
-        for op, by_status in checks.items()
-    }
-
-
-def _without_variant(op: str) -> str:
-    """`max` for `max.binary`, and `linalg.pinv` for `linalg.pinv.singular`."""
-    parts, owner = op.split("."), torch
-    for count, part in enumerate(parts, start=1):
-        owner = getattr(owner, part, None)  # type: ignore[assignment]
-        if not isinstance(owner, ModuleType):
-            return ".".join(parts[:count])
-    return op
 
 
 @dataclass(repr=False)
 class Findings:
     vmap_calls: int = 0
     fallbacks: Counter[tuple[str, str]] = field(default_factory=Counter)  # by overload and site
-    faulty_ops: dict[str, Counter[str]] = field(default_factory=dict)  # calls by op, then site
-    verified: int | None = None  # vmap calls recomputed; None if not asked to
+    faulty_ops: dict[str, Counter[str]] = field(
+        default_factory=dict
+    )  # watched calls by op and site
+    verified: int | None = None  # calls of transforms that were compared; None if not asked to
     disagreements: dict[str, str] = field(default_factory=dict)  # the first at each site
+    unverified: list[str] = field(default_factory=list)  # sites at which nothing could be compared
+    _faults: dict[str, dict[Status, set[str]]] = field(default_factory=dict)  # checks, by op
+
+    def add_exposure(self, function: str, site: str, faults: Mapping[Status, set[str]]) -> None:
+        op = recorded_name(function)
+        called = function.removeprefix("torch.").removeprefix("Tensor.")
+        op = op if op.endswith(called.strip("_")) else called
+        self.faulty_ops.setdefault(op, Counter())[site] += 1
+        for status, checks in faults.items():
+            self._faults.setdefault(op, {}).setdefault(status, set()).update(checks)
+
+    def add_verification(self, site: str, is_compared: bool, disagreement: str | None) -> None:
+        self.verified = (self.verified or 0) + is_compared
+        if disagreement:
+            self.disagreements.setdefault(site, disagreement)
+        elif not is_compared and site not in self.unverified:
+            self.unverified.append(site)
 
     def __repr__(self) -> str:
         lines = [f"vmap-conformance audit: {plural(self.vmap_calls, 'vmap call')}", ""]
@@ -54,12 +46,25 @@ class Findings:
             covered = "covers it" if batch_rules.covers(overload) else "does not cover it"
             lines.append(f"  {overload} at {site}, {plural(count, 'time')}; batch_rules {covered}")
         if self.faulty_ops:
-            lines += ["", "Ops with a fault on record (`vmap-conformance explain OP` shows when):"]
+            lines += [
+                "",
+                "Faults on record within reach (`vmap-conformance explain OP` shows when):",
+            ]
         for op, sites in sorted(self.faulty_ops.items()):
-            lines += [f"  {op} at {', '.join(sites)}", f"      {known_faults()[op]}"]
+            faults = (f"{s} under {' '.join(in_order(x))}" for s, x in self._faults[op].items())
+            lines += [f"  {op} at {', '.join(sites)}", f"      {'; '.join(faults)}"]
         if self.verified is not None:
-            verdict = "DISAGREEMENT with the loop:" if self.disagreements else "all agree."
-            calls = plural(self.verified, "vmap call")
-            lines += ["", f"Recomputed {calls}: {verdict if self.verified else 'none compared.'}"]
-            lines += [f"  {site}: {text}" for site, text in self.disagreements.items()]
+            lines += ["", *self._verification()]
         return printable("\n".join(lines))
+
+    def _verification(self) -> list[str]:
+        verdict = "DISAGREEMENT:" if self.disagreements else "all agree."
+        calls = plural(self.verified or 0, "call")
+        lines = [f"Recomputed {calls}: {verdict if self.verified else 'none compared.'}"]
+        for site, text in self.disagreements.items():
+            lines.append(f"  {site}: {textwrap.indent(text, ' ' * 6).lstrip()}")
+        if self.unverified:
+            lines.append(
+                f"Random, empty or not repeatable, so passed over: {', '.join(self.unverified)}"
+            )
+        return lines

@@ -1,112 +1,161 @@
-"""Recomputes the first lanes of a vmap call, leaving no trace in the program."""
+"""Verifies one call of a transform, aside from the program, and blames a disagreement."""
 
-import os
-import pickle
-import random
-import signal
-import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from vmap_conformance.errors import one_line
-from vmap_conformance.internals.hooks import VmapCall, outside_transforms, plain_copy
-from vmap_conformance.internals.pytree import tree_leaves
-from vmap_conformance.isolation.lifetime import die_with_parent
-from vmap_conformance.judge.compare import (
-    Tolerance,
-    difference,
-    tolerance_for,
-    widened,
-)
-from vmap_conformance.ops.seeding import preserved_rng, rng_state
-from vmap_conformance.ops.tensors import largest
-from vmap_conformance.samples.precision import coarsest
-from vmap_conformance.transforms.forms import lane
+import batch_rules
+from vmap_conformance.auditing import lanes, slopes
+from vmap_conformance.auditing.slopes import Verification
+from vmap_conformance.blame.alone import Context, first_to_show
+from vmap_conformance.blame.remedy import RULES_REPAIR_IT, known_remedies
+from vmap_conformance.blame.trace import Trace
+from vmap_conformance.internals.hooks import DerivativeCall, TransformCall, VmapCall, intercepting
+from vmap_conformance.isolation.aside import can_fork, last_answer
+from vmap_conformance.judge.ruling import Ruling
+from vmap_conformance.ops.seeding import preserved_rng
+from vmap_conformance.records.result import Status
 
-LANES = 2
-# A whole program's rounding adds up, and its conditioning is unknown.
-_LENIENCE = 50
+CarryOn = Callable[[], Any]
 
 
-class Lane(NamedTuple):
-    outputs: list[Tensor] | None = None  # None if the lane cannot be compared
-    error: str = ""
-    inner: Any = None  # what `collect` returned
+class Verifier:
+    """A transform inside another sees wrapped tensors, on which nothing can be verified.
+
+    So the outer function is rerun on plain ones, inside `inner_calls`, where it is the outermost.
+    That context yields a list, to which the disagreements of those calls are added.
+    """
+
+    def __init__(self, inner_calls: Callable[[], AbstractContextManager[list[str]]]) -> None:
+        self._inner_calls = inner_calls
+        self._is_warm = not can_fork()
+
+    def around(self, carry_on: CarryOn, call: TransformCall) -> Callable[[Any], Verification]:
+        """To be called before the program makes the call. Give the result the call's output."""
+        if isinstance(call, DerivativeCall):
+            self._warm_up()
+            outcome = last_answer(partial(self._derivative, call), Verification())
+            return lambda _: outcome
+        choices = lanes.choices_for(call)
+        found = [self._lane(call, x, n == len(choices)) for n, x in enumerate(choices, start=1)]
+        return partial(_judge_vmap, carry_on, call, list(zip(choices, found)))
+
+    def _lane(
+        self, call: VmapCall, choice: lanes.Choice, looks_inside: bool
+    ) -> tuple[lanes.Lane, list[str]]:
+        def answers() -> Iterator[tuple[lanes.Lane, list[str]] | None]:
+            inner: list[str]
+            try:
+                with (
+                    nullcontext() if self._is_warm else intercepting(_stop_at_a_derivative),
+                    self._inner_calls() if looks_inside else nullcontext([]) as inner,
+                ):
+                    lane = lanes.recompute(call, choice)
+                yield lane, inner
+            except _NeedsWarmUp:
+                yield None
+
+        if answer := last_answer(answers, (lanes.Lane(), [])):
+            return answer
+        self._warm_up()
+        return self._lane(call, choice, looks_inside)
+
+    def _warm_up(self) -> None:
+        """The first derivative imports for seconds, which each child would do again."""
+        if not self._is_warm:
+            self._is_warm = True
+            with suppress(Exception), warnings.catch_warnings(), preserved_rng():
+                warnings.simplefilter("ignore")
+                torch.func.hessian(torch.sum)(torch.ones(1))
+
+    def _derivative(self, call: DerivativeCall) -> Iterator[Verification]:
+        inner: list[str] = []
+
+        @contextmanager
+        def inner_calls() -> Iterator[None]:
+            with self._inner_calls() as found:
+                yield
+            inner.extend(found)
+
+        with torch.inference_mode(False):
+            is_compared, text = slopes.verify(call, inner_calls())
+            if inner or not text:  # what is wrong inside is the cause of what is wrong here
+                yield Verification(is_compared or bool(inner), next(iter(inner), None))
+                return
+            yield Verification(True, text)
+
+            def is_right() -> bool:
+                return slopes.verify(call, nullcontext()) == (True, None)
+
+            rerun = partial(slopes.run_transform, call)
+            yield from (Verification(True, each) for each in _blamed(text, rerun, is_right))
 
 
-def recompute(call: VmapCall, collect: Callable[[], Any]) -> list[Lane]:
-    """The first lanes, each from the program's state as it is before the call."""
-    tensors = [leaf for leaf in call.leaves if isinstance(leaf, Tensor)]
-    can_fork = sys.platform == "linux" and not torch.accelerator.is_available()
-    isolate = _in_forked_child if can_fork else _with_rng_restored
-    device = str(tensors[0].device)
-    indices = range(min(LANES, call.size))
-    return [isolate(lambda i=i: _lane(call, i, device)._replace(inner=collect())) for i in indices]  # type: ignore[misc]
+class _NeedsWarmUp(BaseException):
+    """No `except Exception` in the program may catch it."""
 
 
-def _lane(call: VmapCall, index: int, device: str) -> Lane:
-    leaves = [lane(x, dim, index, copy=True) for x, dim in zip(call.leaves, call.in_dims)]
-    before = rng_state(device)
-    try:
-        outputs = tree_leaves(call.call_on(leaves))
-    except Exception as error:
-        return Lane(error=one_line(error))
-    with outside_transforms():
-        if not all(map(torch.equal, before, rng_state(device))):
-            return Lane()  # vmap and a loop may draw differently
-    return Lane([plain_copy(output) for output in outputs if isinstance(output, Tensor)])
+def _stop_at_a_derivative(carry_on: CarryOn, call: TransformCall) -> Any:
+    if isinstance(call, DerivativeCall):
+        raise _NeedsWarmUp
+    return carry_on()
 
 
-def _in_forked_child(compute: Callable[[], Lane]) -> Lane:
-    """Whatever the function changes, be it a buffer or a counter, ends with the child."""
-    python_state, parent = random.getstate(), os.getpid()
-    reader, writer = os.pipe()
-    child = os.fork()
-    if child == 0:
-        try:
-            die_with_parent(parent)
-            random.setstate(python_state)  # fork reseeds it
-            torch.set_num_threads(1)
-            silence = os.open(os.devnull, os.O_WRONLY)
-            for descriptor in (1, 2):
-                os.dup2(silence, descriptor)
-            sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
-            result = compute()
-            with outside_transforms(), open(writer, "wb") as pipe:
-                pickle.dump(result, pipe)
-        finally:
-            os._exit(0)
-    os.close(writer)
-    try:
-        with open(reader, "rb") as pipe, outside_transforms():
-            data = pipe.read()
-            return pickle.loads(data) if data else Lane()
-    finally:
-        os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
+def _judge_vmap(
+    carry_on: CarryOn,
+    call: VmapCall,
+    found: list[tuple[lanes.Choice, tuple[lanes.Lane, list[str]]]],
+    output: Any,
+) -> Verification:
+    for choice, (lane, _) in found:
+        if text := lanes.disagreement(call, output, choice, lane):
+            answers = partial(_confirmed, carry_on, call, output, choice, lane, text)
+            if confirmed := last_answer(answers, text):
+                return Verification(True, confirmed)
+    inner = [text for _, (_, texts) in found for text in texts]
+    is_compared = any(lane.outputs is not None for _, (lane, _) in found)
+    return Verification(is_compared or bool(inner), next(iter(inner), None))
 
 
-def _with_rng_restored(compute: Callable[[], Lane]) -> Lane:
-    with preserved_rng():
-        return compute()
+def _confirmed(
+    carry_on: CarryOn,
+    call: VmapCall,
+    output: Any,
+    choice: lanes.Choice,
+    lane: lanes.Lane,
+    text: str,
+) -> Iterator[str]:
+    """An empty text withdraws the disagreement."""
+    with suppress(Exception):
+        if lanes.is_ill_conditioned(call, output, choice, lane):
+            yield ""
+            return
+
+    def is_right() -> bool:
+        again = lanes.recompute(call, choice)
+        return lanes.disagreement(call, carry_on(), choice, again) is None
+
+    yield from _blamed(text, carry_on, is_right)
 
 
-def disagreement(call: VmapCall, output: Any, lanes: list[Lane]) -> str | None:
-    outputs = [plain_copy(leaf) for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
-    dims = call.out_dims_of(output)
-    with outside_transforms():
-        for index, found in enumerate(lanes):
-            if found.error:
-                return f"lane {index} raises {found.error}, but vmap returned"
-            for number, want in enumerate(found.outputs or ()):
-                dim = dims[number]
-                got = outputs[number] if dim is None else outputs[number].select(dim, index)
-                dtypes = [x.dtype for x in (want, *call.leaves) if isinstance(x, Tensor)]
-                limit = min(0.1, _LENIENCE * tolerance_for(coarsest(dtypes)).rtol)
-                scale = max(largest(widened(want).double()), 1e-3)
-                if differs := difference(got, want, Tolerance(0, limit * scale)):
-                    return f"lane {index}, output {number}: {differs.text}"
-    return None
+def _blamed(text: str, rerun: CarryOn, is_right: Callable[[], bool]) -> Iterator[str]:
+    """The text with where the fault arises, and then with the remedies as well."""
+    trace, known = Trace(), list[str]()
+    with suppress(Exception):
+        trace.around(rerun)()
+    if found := first_to_show(trace.calls, Context(), _is_wrong):
+        text += f"\nwhere   {found.call.place}"
+        known += known_remedies(found.call.place, found.ruling, [found.check])
+        yield text
+    with suppress(Exception), batch_rules.enabled():
+        known[:0] = [RULES_REPAIR_IT] * is_right()
+    yield "\nremedy  ".join([text, *known])
+
+
+def _is_wrong(ruling: Ruling) -> bool:
+    is_wrong = ruling.status is Status.WRONG and "dtype" not in ruling.codes
+    return is_wrong or "custom-op-zero-tangent" in ruling.codes

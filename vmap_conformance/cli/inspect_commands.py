@@ -71,12 +71,17 @@ def coverage(form: str, **flags: Any) -> None:
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--verify", is_flag=True, help="Also recompute the first lanes of each vmap by loop.")
+@click.option(
+    "--verify",
+    is_flag=True,
+    help="Also recompute the first call at each site: a vmap by loop, and a derivative by plain "
+    "autograd and finite differences.",
+)
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as in `python -m`.")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def audit(script: str, args: Sequence[str], verify: bool, is_module: bool) -> int:
-    """Run a program, and list its fallbacks and the faulty ops that it uses.
+    """Run a program, and list its fallbacks and the known faults within its reach.
 
     The exit status is the program's own or, if that is 0 and --verify found a disagreement, 1.
     """

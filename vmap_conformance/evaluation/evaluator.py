@@ -88,10 +88,10 @@ class Evaluator:
         try:
             for pool in self.pools:
                 with self.trying(check, pool) as try_case:
-                    for case, ruling in _rulings(check, pool, try_case, tally):
+                    for case, ruling in self._rulings(check, pool, try_case, tally):
                         tally.add(case, ruling)
                         no_cases = "nothing-comparable"
-                        if until_fault and tally.status.is_fault:
+                        if (until_fault and tally.status.is_fault) or self._is_settled(tally):
                             break
         except NotApplicable as reason:
             no_cases = str(reason)
@@ -126,9 +126,7 @@ class Evaluator:
 
         def try_case(case: Case) -> tuple[Trial, Ruling]:
             trial = check_named(check).trial(case, setting)
-            references = References(trial, loops_of(case.sample))
-            if trial.shared_as:
-                references = self._shared.setdefault(trial.shared_as, references)
+            trial, references = self._prepared(trial, loops_of(case.sample))
             if case.is_made_up:
                 # A reference that crashes on a made-up input says nothing about the transform.
                 if not self._trail.announce_probe(f"{check} {case}"):
@@ -142,19 +140,36 @@ class Evaluator:
             seed_globally(self.op.device, setting.seed, self.op.name, check)
             yield try_case
 
+    def _cases(self, check: str, pool: Pool) -> Iterator[Case | Pin]:
+        return cases_of(check, pool)
 
-def _rulings(
-    check: str, pool: Pool, try_case: TryCase, tally: Tally
-) -> Iterator[tuple[Case, Ruling]]:
-    looks_left = _MAX_CLOSER_LOOKS
-    for case in cases_of(check, pool):
-        if isinstance(case, Pin):
-            tally.excused["lost-pin"] += 1
-            continue
-        trial, ruling = try_case(case)
-        yield case, ruling
-        if looks_left and ruling.excused & _SPOILERS and not tally.status.is_fault:
-            is_costly = trial.order > 1 and not (pool.thorough or Trait.USERS_OWN in pool.op.traits)
-            parts = list(islice(closer_looks(case), 2 if is_costly else None))
-            looks_left -= bool(parts)
-            yield from ((part, try_case(part)[1]) for part in parts)
+    def _is_settled(self, tally: Tally) -> bool:
+        """Whether the check's remaining cases are not worth their cost."""
+        return False
+
+    def _prepared(self, trial: Trial, loops: Loops) -> tuple[Trial, References]:
+        references = References(trial, loops)
+        if trial.shared_as:
+            references = self._shared.setdefault(trial.shared_as, references)
+        return trial, references
+
+    def _closer_looks(self, case: Case) -> Iterator[Case]:
+        return closer_looks(case)
+
+    def _rulings(
+        self, check: str, pool: Pool, try_case: TryCase, tally: Tally
+    ) -> Iterator[tuple[Case, Ruling]]:
+        looks_left = _MAX_CLOSER_LOOKS
+        for case in self._cases(check, pool):
+            if isinstance(case, Pin):
+                tally.excused["lost-pin"] += 1
+                continue
+            trial, ruling = try_case(case)
+            yield case, ruling
+            if looks_left and ruling.excused & _SPOILERS and not tally.status.is_fault:
+                is_costly = trial.order > 1 and not (
+                    pool.thorough or Trait.USERS_OWN in pool.op.traits
+                )
+                parts = list(islice(self._closer_looks(case), 2 if is_costly else None))
+                looks_left -= bool(parts)
+                yield from ((part, try_case(part)[1]) for part in parts)

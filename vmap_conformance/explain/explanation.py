@@ -12,7 +12,6 @@ from vmap_conformance.checks.case import Case, Trial
 from vmap_conformance.checks.registry import check_named
 from vmap_conformance.evaluation.evaluator import Evaluator, cases_of
 from vmap_conformance.evaluation.session import Session
-from vmap_conformance.evaluation.tally import Tally
 from vmap_conformance.explain import repro, without_vmap
 from vmap_conformance.explain.shrink import passing_neighbours, shrink
 from vmap_conformance.explain.source import Source, function_source
@@ -35,6 +34,9 @@ class Explanation:
     result: Result
     facts: tuple[tuple[str, str], ...] = ()  # label and text
     script: str = ""
+
+    def texts(self, label: str) -> tuple[str, ...]:
+        return tuple(printable(text) for each, text in self.facts if each == label)
 
     def __str__(self) -> str:
         result = self.result
@@ -62,25 +64,30 @@ def _extent(result: Result) -> str:
 def explain(
     evaluator: Evaluator, check: str, setup: Sequence[str] = (), shrinks: bool = True
 ) -> Explanation:
-    return explain_examined(evaluator, *evaluator.examine(check), setup, shrinks)
+    result, tally = evaluator.examine(check)
+    if not result.status.is_fault:
+        return Explanation(result)
+    return explain_case(evaluator, result, check, telling_case(tally.worst)[0], setup, shrinks)
 
 
-def explain_examined(
+def telling_case(rulings: Sequence[tuple[Case, Ruling]]) -> tuple[Case, Ruling]:
+    """The smallest. Wrong values matter more than the wrong dtype beside them."""
+    return min(rulings, key=lambda pair: ("dtype" in pair[1].codes, _bulk(pair[0])))
+
+
+def explain_case(
     evaluator: Evaluator,
     result: Result,
-    tally: Tally,
+    check: str,
+    case: Case,
     setup: Sequence[str] = (),
     shrinks: bool = True,
 ) -> Explanation:
-    check = result.check
-    if not result.status.is_fault:
-        return Explanation(result)
-    # Wrong values matter more than the wrong dtype beside them.
-    case, _ = min(tally.worst, key=lambda pair: ("dtype" in pair[1].codes, _bulk(pair[0])))
+    """The case may be of one call inside the result's function, and under another check."""
     with evaluator.trying(check) as try_case:
         trial, ruling = shrink(case, try_case) if shrinks else try_case(case)
         passing = passing_neighbours(trial.case, try_case) if shrinks else []
-        script = repro.script(f"{result.op} under {check}", trial, ruling, setup)
+        script = repro.script(f"{evaluator.op.name} under {check}", trial, ruling, setup)
         rules = rules_of(case.sample)
     shown = replace(trial.case, sample=replace(trial.case.sample, label=_origin(case, trial.case)))
     facts = [
@@ -91,6 +98,8 @@ def explain_examined(
         *(("passes", f"with {change}") for change in passing),
         *(("rule", f"{name} at {where}") for name, where in _relevant(rules, trial).items()),
     ]
+    if not result.status.is_fault:
+        return Explanation(result, tuple(facts), script)
     if trial.compile_step:
         facts.append(("cause", _without_compile(evaluator, check, trial)))
     elif trial.order:

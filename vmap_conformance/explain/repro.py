@@ -17,13 +17,13 @@ from vmap_conformance.judge.ruling import Evidence, Ruling, tolerance_of
 from vmap_conformance.ops.tensors import in_double
 from vmap_conformance.records.result import Status
 from vmap_conformance.text import printable
-from vmap_conformance.transforms import forms, stopped, widening
+from vmap_conformance.transforms import excerpts, forms, stopped, widening
 from vmap_conformance.transforms.steps import Form
 
 # What a script may copy.
 _HELPERS = {
     name: value
-    for module in (forms, stopped, widening, autograd)
+    for module in (excerpts, forms, stopped, widening, autograd)
     for name, value in vars(module).items()
     if getattr(value, "__module__", None) == module.__name__
 } | {"widened": compare.widened}
@@ -77,6 +77,9 @@ def _test(trial: Trial, ruling: Ruling, source: Source) -> list[str]:
             lines += ["    print('the loop raises:', error)", "else:", "    raise SystemExit"]
         lines += ["try:", f"    {got}", "except Exception:", "    raise SystemExit from None"]
         return [*lines, "raise AssertionError(f'vmap should raise, but returned {got}')"]
+    if ruling.status is Status.FALLBACK:
+        source.imports.add("import warnings")
+        return ['warnings.filterwarnings("error", "There is a performance drop")', got]
     if ruling.status is not Status.WRONG:
         return [got] if ruling.status is Status.UNSUPPORTED else [want, got]
     if "distribution" in ruling.codes:

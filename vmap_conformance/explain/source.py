@@ -29,6 +29,7 @@ from vmap_conformance.ops.tensors import copy_with_storage
 from vmap_conformance.samples.sample import Sample
 
 _NAMESPACES = ("func", "nn.functional", "linalg", "fft", "special", "masked", "signal.windows")
+_MAX_ELEMENTS = 500_000  # that a script spells out; further tensors get stand-ins of their shape
 
 
 class Source:
@@ -39,6 +40,7 @@ class Source:
         self.definitions: list[str] = []
         self.constants: list[str] = []
         self.rules: dict[str, str] = {}  # where the user's vmap, backward and jvp are
+        self._room = _MAX_ELEMENTS
         self._names: dict[int, tuple[str, Any]] = {}  # holds the value, so its id stays its own
 
     def bind(self, name: str, value: Any) -> None:
@@ -91,7 +93,11 @@ class Source:
         options = f"dtype={tensor.dtype}" + f", device='{tensor.device}'" * (not tensor.is_cpu)
         if not tensor.numel():
             return f"torch.empty({list(tensor.shape)}, {options})"
+        if tensor.numel() > self._room:
+            fill = "rand" if tensor.is_floating_point() else "zeros"
+            return f"torch.{fill}({list(tensor.shape)}, {options})"
         if tensor.is_contiguous():
+            self._room -= tensor.numel()
             return f"torch.tensor({self.literal(tensor.tolist())}, {options})"
         span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
         storage = self.tensor(tensor.as_strided((span,), (1,)))

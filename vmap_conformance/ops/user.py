@@ -22,14 +22,14 @@ from vmap_conformance.ops.surroundings import Surroundings
 from vmap_conformance.ops.tensors import is_inexact
 from vmap_conformance.records.target import DEFAULT_DTYPE
 
-_TRAITS = Trait.USERS_OWN | Trait.NEEDS_STRIDES | Trait.MAY_STOP_GRADIENTS
+USERS_TRAITS = Trait.USERS_OWN | Trait.NEEDS_STRIDES | Trait.MAY_STOP_GRADIENTS
 
 Examples = Callable[[], Iterable[Example]]
 
 
 def from_own_opinfo(info: Any, device: str, dtype_name: str) -> Op:
     op = from_opinfo(info, device, dtype_name)
-    return replace(op, traits=op.traits | _TRAITS, pins=())
+    return replace(op, traits=op.traits | USERS_TRAITS, pins=())
 
 
 def from_entry(name: str, fn: Function, sampler: Function, device: str, dtype_name: str) -> Op:
@@ -81,10 +81,13 @@ def from_callable(
     if modules.has_swappable_state(fn):
         owner = _initialised_copy(name, fn, first)
         call, state = modules.with_state_first(owner), (modules.state_of(owner),)
+        state = _with_state(state, Example((), {})).args
         unbatched = frozenset(key + 1 if isinstance(key, int) else key for key in unbatched)
 
     def draw(requires_grad: bool) -> list[Example]:
-        return [_with_state(state, example) for example in drawn(name, examples)]
+        # All draws share one copy of the state, which may be large.
+        copies = (_with_state((), example) for example in drawn(name, examples))
+        return [Example((*state, *copy.args), copy.kwargs) for copy in copies]
 
     first = [_with_state(state, example) for example in first]
     tensors = [leaf for leaf in deep_leaves(first) if isinstance(leaf, Tensor)]
@@ -97,7 +100,7 @@ def from_callable(
         draw,
         dtype=next((t for t in tensors if is_inexact(t)), tensors[0]).dtype,
         device=str(tensors[0].device),
-        traits=_TRAITS | traits,
+        traits=USERS_TRAITS | traits,
         dim_arguments=frozenset() if state else dim_positions(parameters_of(fn)) or None,
         unbatched=unbatched,
         state_argument=0 if state else None,

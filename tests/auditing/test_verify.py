@@ -1,0 +1,168 @@
+"""`audit(verify=True)` on derivatives: what it must find, and what it must let pass."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
+
+import batch_rules
+from tests.planted.functions import rand, reverses_lanes, right_cube, wrong_cube
+from vmap_conformance import audit
+
+X = rand(4)
+on_2_13 = pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="faults of 2.13")
+
+
+def audited(program):
+    with audit(verify=True) as findings:
+        program()
+    return findings
+
+
+def through_slogdet(x):
+    return torch.linalg.slogdet(x.sin().reshape(2, 2) + 2 * torch.eye(2)).logabsdet
+
+
+def through_layer_norm(x):
+    return F.layer_norm(x.exp(), (4,)).sin().sum()
+
+
+@on_2_13
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("fn", "op"), [(through_slogdet, "slogdet"), (through_layer_norm, "norm")])
+def test_a_wrong_laplacian_is_found_and_blamed(fn, op, dtype):
+    findings = audited(lambda: vmap(lambda x: jacfwd(jacfwd(fn))(x).trace())(rand(3, 4).to(dtype)))
+    (text,) = findings.disagreements.values()
+    assert f"{op} at {__file__}:{fn.__code__.co_firstlineno + 1}" in text
+    assert "batch_rules repairs it (tried)" in text
+    assert ("has fixed it" in text) == (op == "slogdet")
+    assert [name for name in findings.faulty_ops if name.endswith(op)]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda f: grad(lambda x: f(x).sum())(X),
+        lambda f: vjp(f, X),
+        lambda f: jvp(f, (X,), (X,)),
+        lambda f: jacrev(f)(X.float()),
+        lambda f: jacfwd(f)(X),
+        lambda f: vmap(hessian(lambda x: f(x).sum()))(rand(2, 4)),
+    ],
+    ids=["grad", "vjp", "jvp", "jacrev", "jacfwd", "vmap_hessian"],
+)
+def test_every_derivative_is_verified(program):
+    (text,) = audited(lambda: program(lambda x: wrong_cube(x.sin()).cos())).disagreements.values()
+    assert "by finite differences" in text and "where   Planted.apply at" in text
+    right = audited(lambda: program(lambda x: right_cube(x.sin()).cos()))
+    assert right.verified and not right.disagreements
+
+
+def test_a_fault_in_a_late_row_of_a_jacobian_is_found():
+    class Leak(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: x.clone())
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, g: torch.cat([g[:3], reverses_lanes(g[3:])]))
+
+    assert audited(lambda: jacrev(Leak.apply)(X)).disagreements
+
+
+def stopped(x):
+    with torch.no_grad():
+        scale = x.norm()
+    return (x * scale).sin().sum()
+
+
+KINKS = torch.tensor([0.0, 1.0, 1.0, -1.0])
+RIGHT = {
+    "relu": lambda x: x.relu().square().sum() + x.abs().sum(),
+    "hidden kink": lambda x: (x.relu() - (-x).relu()).sin().sum(),
+    "ties": lambda x: x.max() * x.clamp(-1, 1).sum() + x.sort().values[2],
+    "jump": lambda x: (x.sign() * x.floor() + x).square().sum(),
+    "pole": lambda x: x.abs().sqrt().sum(),
+    "detach": lambda x: (x * x.detach() + (x.round() - x).detach()).square().sum(),
+    "no_grad": stopped,
+    "cancels": lambda x: (1e3 * x).softmax(0).sum(),
+    "steep": lambda x: (300 * x).sin().sum(),
+    "dropout": lambda x: F.dropout(x, 0.5).exp().sum(),
+    "complex": lambda x: torch.fft.fft(x + 0.1).abs().square().sum(),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_no_false_alarm_in_float32_or_at_kinks(name):
+    def program():
+        grad(RIGHT[name])(KINKS)
+        jvp(RIGHT[name], (KINKS,), (torch.ones(4),))
+        jacfwd(jacrev(RIGHT[name]), randomness="same")(KINKS)
+
+    assert not audited(program).disagreements
+
+
+def test_a_symmetric_input_stays_symmetric():
+    matrix = rand(3, 3) @ rand(3, 3).T + torch.eye(3)
+    findings = audited(lambda: grad(lambda a: torch.linalg.cholesky(a).sum())(matrix))
+    assert (findings.verified, findings.disagreements) == (1, {})
+
+
+def test_per_sample_gradients_of_a_correct_model_list_nothing():
+    torch.manual_seed(0)
+    layers = [nn.Embedding(9, 8, padding_idx=0), nn.TransformerEncoderLayer(8, 2, 8, dropout=0)]
+    layers += [nn.Unflatten(0, (1, 4)), nn.MaxPool2d(2), nn.Flatten(0), nn.Linear(8, 3)]
+    model = nn.Sequential(*layers)
+
+    def loss(state, tokens):
+        y = functional_call(model, state, (tokens,)).view(1, 3).reshape(3).to(torch.float32)
+        return F.cross_entropy(y, tokens[0] % 3) + y.var() + y.pow(2).roll(1).sum()
+
+    state, batch = dict(model.named_parameters()), torch.randint(9, (5, 4))
+    findings = audited(lambda: [vmap(grad(loss), (None, 0))(state, batch) for _ in range(3)])
+    assert (findings.faulty_ops, findings.disagreements) == ({}, {})
+    assert (findings.vmap_calls, findings.verified) == (3, 1)
+
+
+@on_2_13
+def test_a_fault_is_listed_under_the_name_that_was_called_and_only_within_reach():
+    def listed(fn, x):
+        with audit() as findings:
+            vmap(fn)(x)
+        return list(findings.faulty_ops)
+
+    assert listed(lambda x: F.max_pool2d(x, 2), rand(0, 1, 4, 4)) == ["nn.functional.max_pool2d"]
+    assert listed(lambda x: F.max_pool2d(x, 2), rand(2, 1, 4, 4)) == []
+    assert listed(lambda x: x.roll(1), X) == ["roll"]
+    with batch_rules.enabled():
+        assert listed(lambda x: x.roll(1), X) == []
+
+
+def test_the_audit_and_the_rules_may_end_in_either_order():
+    before = dict(vars(torch._functorch.vmap)), dict(vars(torch._functorch.apis))
+    with audit(verify=True) as findings:
+        batch_rules.install()
+    assert vmap(lambda x: x + x.sum())(rand(0, 2)).shape == (0, 2)
+    with audit(verify=True) as findings:
+        batch_rules.uninstall()
+        vmap(reverses_lanes)(rand(3, 2))
+    assert findings.disagreements
+    assert (vars(torch._functorch.vmap), vars(torch._functorch.apis)) == before
+
+
+def test_a_vmap_that_follows_branches_is_one_call():
+    def branches(fn):
+        return batch_rules.vmap(lambda x: fn(x) if x[0] > 0 else -x)
+
+    batch = torch.tensor([[1.0, 2], [3, 4], [-1, 5], [-2, 6]])
+    right = audited(lambda: branches(torch.sin)(batch))
+    assert (right.verified, right.disagreements) == (1, {})
+    assert audited(lambda: branches(reverses_lanes)(batch)).disagreements
+
+
+def test_compiled_code_runs_as_without_it():
+    def cond(x):
+        return torch.cond(x.sum() > 4, torch.sin, torch.cos, (x,))
+
+    compiled = torch.compile(vmap(torch.sin), backend="eager", fullgraph=True)
+    findings = audited(lambda: (vmap(cond)(rand(3, 4)), compiled(rand(3, 4))))
+    assert (findings.verified, findings.disagreements) == (1, {})

@@ -1,0 +1,120 @@
+"""What to do about a fault, a refusal or a fallback."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from itertools import combinations
+from typing import Any
+
+import torch
+
+import batch_rules
+from vmap_conformance.blame.place import Place, name_of
+from vmap_conformance.blame.record import load_record, release_that_fixed
+from vmap_conformance.checks.case import Case
+from vmap_conformance.evaluation.evaluator import Evaluator
+from vmap_conformance.judge.ruling import Ruling
+from vmap_conformance.ops.seeding import preserved_rng
+from vmap_conformance.records.result import Status, Verdict
+
+RULES_REPAIR_IT = "batch_rules repairs it (tried): run under `with batch_rules.enabled():`"
+_FOLLOWS = "batch_rules.vmap follows this branch (tried): call it in place of torch.vmap"
+_RUNS_APART = "batch_rules.vmap gives the right result (tried), but by running the lanes one by one"
+_CHECKPOINTING = (
+    "torch.func cannot differentiate through checkpointing: call the function directly, or for a "
+    "Hugging Face model `gradient_checkpointing_disable()`; vmap's `chunk_size` also saves memory"
+)
+_BY_CODE = {
+    "shared-running-stats": "batch norm cannot update running statistics that the lanes share: "
+    "call `.eval()`, use GroupNorm, or set `track_running_stats=False`, as "
+    "`torch.func.replace_all_batch_norm_modules_(model)` does",
+    "no-setup-context": "give the autograd.Function a `setup_context` staticmethod, and take `ctx` "
+    "out of its `forward`; for vmap, also set `generate_vmap_rule = True` or write `vmap`",
+    "custom-op-grad": "wrap the op in an autograd.Function with `setup_context`",
+    "custom-op-zero-tangent": "wrap the op in an autograd.Function with `setup_context` and `jvp`",
+}
+_FOR_OWN_FUNCTIONS = {
+    "no-rule": "set `generate_vmap_rule = True` on the autograd.Function, or write its `vmap`",
+    "no-forward-ad": "give the autograd.Function a `jvp` staticmethod",
+}
+_WORKS = (Status.PASS, Status.FALLBACK)
+
+
+class _FollowingApi:
+    """torch.func with `batch_rules.vmap` for its vmap."""
+
+    ran_lanes_apart = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch.func, name)
+
+    def vmap(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        def mapped(*args: Any) -> Any:
+            with warnings.catch_warnings(record=True) as caught:
+                output = batch_rules.vmap(function, **options)(*args)
+            for warning in caught:
+                self.ran_lanes_apart |= "one by one" in str(warning.message)
+                warnings.warn(warning.message, stacklevel=1)  # the judge looks for fallbacks
+            return output
+
+        return mapped
+
+
+@cache
+def warm_up() -> None:
+    """Does once, in this process, the lazy work that every forked child would repeat."""
+    with suppress(Exception), warnings.catch_warnings(), preserved_rng():
+        warnings.simplefilter("ignore")
+        load_record()
+        name_of(torch.add)
+        batch_rules.covers("")  # each rule finds out whether this torch needs it
+
+
+def known_remedies(place: Place, ruling: Ruling, checks: Iterable[str]) -> Iterator[str]:
+    """Those that need no trial. `checks` are those under which the record may have the op."""
+    if "checkpoint" in place.op.lower():
+        yield _CHECKPOINTING
+        return
+    known = _BY_CODE | (_FOR_OWN_FUNCTIONS if place.op.endswith(".apply") else {})
+    yield from (known[code] for code in sorted(ruling.codes) if code in known)
+    verdict = Verdict(ruling.status, " ".join(ruling.codes))
+    if release := release_that_fixed(place.op, _with_their_parts(checks), verdict):
+        yield f"torch {release} has fixed it, by the results on record for {place.op}"
+
+
+def _with_their_parts(checks: Iterable[str]) -> set[str]:
+    """The record has `jacfwd_jacfwd`, but not `vmap_jacfwd_jacfwd`."""
+    return {
+        "_".join(steps[start:end])
+        for steps in (check.split("_") for check in checks)
+        for start, end in combinations(range(len(steps) + 1), 2)
+    }
+
+
+def tried_remedies(evaluator: Evaluator, check: str, case: Case, before: Ruling) -> Iterator[str]:
+    """Runs the case again with batch_rules, and tells what that changes for the better."""
+    with batch_rules.enabled(), evaluator.trying(check) as try_case:
+        after = try_case(case)[1]
+    remedy, name = RULES_REPAIR_IT, "batch_rules"
+    if after.status in (Status.UNSUPPORTED, Status.ERROR) and case.layouts:
+        following = _FollowingApi()
+        with evaluator.trying(check, api=following) as try_case:
+            followed = try_case(case)[1]
+        if followed.status in _WORKS or "data-dependent" in after.codes:
+            after, name = followed, "batch_rules.vmap"
+            remedy = _RUNS_APART if following.ran_lanes_apart else _FOLLOWS
+    if after.status is Status.UNTESTED or (after.status, after.codes) == (
+        before.status,
+        before.codes,
+    ):
+        return
+    left = f"{after.status} {' '.join(sorted(after.codes))}"
+    if after.status is Status.PASS:
+        yield remedy
+    elif after.status in _WORKS and before.status not in _WORKS:
+        yield f"{remedy}; a {left} remains"
+    elif after.status in _WORKS and (gone := before.codes - after.codes):
+        yield f"batch_rules has a rule for {' '.join(sorted(gone))} (tried); a {left} remains"
+    elif not after.status.is_fault and after.detail != before.detail:
+        yield f"{name} is not enough (tried): with it the case is {left}: {after.detail}"
