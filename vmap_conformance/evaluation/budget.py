@@ -1,12 +1,14 @@
 """Chooses the cases that a large function can afford. The choice follows sizes, never the clock."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import cache
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from torch import Tensor
 
+from vmap_conformance.batching.layout import Layout
 from vmap_conformance.checks.case import Case
 from vmap_conformance.checks.stack import Stack
 from vmap_conformance.internals.dispatch import KernelCall
@@ -21,6 +23,7 @@ BUDGET = 600_000_000  # for one call of `check`
 _SHARES = {"vmap": 3, "vmap_grad": 3, "vmap_empty": 0.3, "vmap_errors": 0.3, "vmap_dtypes": 0.3}
 # The work of a case on one lane, in plain calls, by the order of its derivative.
 _WEIGHTS = (1, 4, 20, 100)
+_MAX_BATCH = 16_000_000  # elements
 _PROJECTED = 3  # it adds finite differences
 
 
@@ -58,6 +61,8 @@ class Budget:
         claims = sum(_SHARES.get(each, 1) for each in {check, *self._waiting})
         share = self._left * _SHARES.get(check, 1) / claims
         order = len(Stack(tuple(check.split("_"))).modes)
+        if share < inf:
+            cases = [_with_fewer_lanes(case) for case in cases]
         costs = {i: self._cost(case, order) for i, case in enumerate(cases)}
         features = [_features(case) for case in cases]
         chosen = _essential(cases)
@@ -71,7 +76,7 @@ class Budget:
             chosen.append(best)
             spent += costs.pop(best)
             seen |= features[best]
-        self._left -= min(spent, share) if share < float("inf") else 0
+        self._left -= min(spent, share) if share < inf else 0
         self._waiting.discard(check)
         return [cases[i] for i in sorted(chosen)]
 
@@ -79,6 +84,18 @@ class Budget:
         lanes = prod(max(layout.size, 1) for layout in case.layouts)
         weight = _WEIGHTS[min(order, len(_WEIGHTS) - 1)] * (_PROJECTED if case.projected else 1)
         return self._work_of(case.sample) * lanes * weight
+
+
+def _with_fewer_lanes(case: Case) -> Case:
+    """A batch of a large module's state is what takes the memory. Two lanes show a mix-up."""
+
+    def fitted(layout: Layout) -> Layout:
+        elements = sum(case.sample.tensors[i].numel() for i in layout.batched)
+        if case.is_plain or layout.size < 2 or elements * layout.size <= _MAX_BATCH:
+            return layout
+        return replace(layout, size=2, memory="dense", chunk_size=layout.chunk_size and 1)
+
+    return replace(case, layouts=tuple(map(fitted, case.layouts)))
 
 
 def _essential(cases: Sequence[Case]) -> list[int]:

@@ -165,11 +165,11 @@ class Evaluator:
                 tally.excused["lost-pin"] += 1
                 continue
             trial, ruling = try_case(case)
+            order = trial.order
+            del trial  # its batch may be large, and the next is made before this name is rebound
             yield case, ruling
             if looks_left and ruling.excused & _SPOILERS and not tally.status.is_fault:
-                is_costly = trial.order > 1 and not (
-                    pool.thorough or Trait.USERS_OWN in pool.op.traits
-                )
+                is_costly = order > 1 and not (pool.thorough or Trait.USERS_OWN in pool.op.traits)
                 parts = list(islice(self._closer_looks(case), 2 if is_costly else None))
                 looks_left -= bool(parts)
                 yield from ((part, try_case(part)[1]) for part in parts)

@@ -1,5 +1,6 @@
 """The evaluator behind `check`, which keeps a large function within a budget."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
@@ -18,7 +19,8 @@ from vmap_conformance.records.result import Status
 from vmap_conformance.records.run_log import DEFAULT_BACKEND
 from vmap_conformance.samples.pool import Pool
 
-_OF_A_FEW_OPS = 50_000
+_OF_A_FEW_OPS = 50_000  # work
+_HUGE = 500_000  # elements
 
 
 class SizedEvaluator(Evaluator):
@@ -57,6 +59,8 @@ class SizedEvaluator(Evaluator):
         for number, case in enumerate(cases, start=1):
             self.on_case(number, len(cases))
             yield case
+            if case.sample.size > _HUGE:
+                gc.collect()  # references hold their copies of the batch in cycles
 
     def _closer_looks(self, case: Case) -> Iterator[Case]:
         count = 0 if is_large(case) else 1 if self._work > SMALL else None

@@ -14,6 +14,7 @@ from vmap_conformance.explain.source import Source, function_source
 from vmap_conformance.internals import autograd
 from vmap_conformance.judge import compare
 from vmap_conformance.judge.ruling import Evidence, Ruling, tolerance_of
+from vmap_conformance.ops import encoders
 from vmap_conformance.ops.tensors import in_double
 from vmap_conformance.records.result import Status
 from vmap_conformance.text import printable
@@ -23,7 +24,7 @@ from vmap_conformance.transforms.steps import Form
 # What a script may copy.
 _HELPERS = {
     name: value
-    for module in (excerpts, forms, stopped, widening, autograd)
+    for module in (excerpts, forms, stopped, widening, autograd, encoders)
     for name, value in vars(module).items()
     if getattr(value, "__module__", None) == module.__name__
 } | {"widened": compare.widened}
@@ -51,7 +52,9 @@ def script(title: str, trial: Trial, ruling: Ruling, setup: Sequence[str] = ()) 
     function = function_source(trial.case.sample, source)
     inputs = "".join(f"\n    {source.tensor(tensor)}," for tensor in trial.inputs)
     body = "\n".join([f"inputs = [{inputs}\n]", *_test(trial, ruling, source)])
-    definitions = [*source.definitions, function, *_helpers_used_by(body)]
+    definitions = [*source.definitions, function, *_helpers_used_by(f"{function}\n{body}")]
+    if any(definition.startswith("@cache") for definition in definitions):
+        source.imports.add("from functools import cache")
     pytree = [name for name in ("tree_leaves", "tree_map") if name in "".join([*definitions, body])]
     imports = ["import torch", *sorted(source.imports), *setup]
     imports += [f"from torch.utils._pytree import {', '.join(pytree)}"] * bool(pytree)

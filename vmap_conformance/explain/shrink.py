@@ -8,8 +8,8 @@ from torch import Tensor
 
 from vmap_conformance.batching.layout import Layout
 from vmap_conformance.checks.case import Case, Trial
+from vmap_conformance.checks.derivative_cases import MAX_WHOLE, can_be_whole
 from vmap_conformance.checks.randomness import DRAWS
-from vmap_conformance.checks.stack_cases import MAX_WHOLE, can_be_whole
 from vmap_conformance.evaluation.evaluator import TryCase
 from vmap_conformance.judge.ruling import Ruling
 from vmap_conformance.ops.quirks import Trait
