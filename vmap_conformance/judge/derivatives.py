@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vmap_conformance.checks.case import Promise
 from vmap_conformance.judge.answer import ask_transform
-from vmap_conformance.judge.compare import difference_in_form, differing, entries
+from vmap_conformance.judge.compare import by_leaf, difference_in_form, differing, entries
 from vmap_conformance.judge.differences import FiniteDifferences
 from vmap_conformance.judge.dispute import About, Dispute
 from vmap_conformance.judge.ruling import tolerance_of
@@ -113,8 +113,9 @@ def is_autograd_wrong(dispute: Dispute) -> Tensor | bool:
     gaps = [(side - differences.values).abs() for side in (dispute.got, dispute.want)]
     sides_with_transform |= (_FAR_NEARER * gaps[0] < gaps[1]) & gaps[1].isfinite()
     is_wrong = differences.contradict(dispute.want)
-    if dispute.case.projected:  # each entry is made of the same wrong formula
-        is_wrong = is_wrong.any()
+    if dispute.case.projected:  # each entry of an output is made of the same wrong formula
+        leaves = by_leaf(is_wrong, dispute.wanted)
+        is_wrong = torch.cat([leaf.any().expand_as(leaf) for leaf in leaves])
     return sides_with_transform | is_wrong
 
 
