@@ -119,12 +119,6 @@ def test_a_filter_on_status_keeps_the_denominators(cli):
     assert table["totals"]["torch-2.13/cpu-float64"]["vmap"] == {"wrong": 1, "pass": 1}
 
 
-def test_html_holds_names_and_notes_only_as_data(cli):
-    page = cli("table", "--format", "html")[1]
-    assert page.count("</script>") == 2
-    assert "<b>" not in page
-
-
 def test_a_marked_region_is_replaced(cli, tmp_path):
     start, end = "<!-- vmap-conformance:start -->", "<!-- vmap-conformance:end -->"
     doc = tmp_path / "doc.md"

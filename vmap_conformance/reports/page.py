@@ -3,13 +3,20 @@
 import html
 import json
 from collections import Counter
-from functools import cache
+from collections.abc import Iterable
 from pathlib import Path
 
 from vmap_conformance.records.result import Status
-from vmap_conformance.reports.table import Row, Table
+from vmap_conformance.reports.page_data import page_data
+from vmap_conformance.reports.table import Table
 
 _ASSETS = Path(__file__).with_name("assets")
+_STYLES = ("page", "results")
+# They become one script with one scope, since a page opened from a file cannot import modules.
+_SCRIPTS = (
+    *("data", "elements", "state", "search"),
+    *("grid", "cards", "ops", "compare", "summary", "guide", "detail", "main"),
+)
 # The order in which bars are stacked, best first, with each band's colour and statuses.
 _BANDS = {
     "pass": ("#2a9d78", [Status.PASS]),
@@ -22,29 +29,15 @@ _BANDS = {
 
 
 def as_html(table: Table) -> str:
-    page = (_ASSETS / "page.html").read_text(encoding="utf-8")
-    for name in ("page.css", "page.js"):
-        page = page.replace(f"/*{name}*/", (_ASSETS / name).read_text(encoding="utf-8"))
+    def joined(names: Iterable[str]) -> str:
+        return "\n".join((_ASSETS / name).read_text(encoding="utf-8") for name in names)
+
+    page = joined(["page.html"])
+    page = page.replace("/*styles*/", joined(f"{name}.css" for name in _STYLES))
+    page = page.replace("/*scripts*/", joined(f"{name}.js" for name in _SCRIPTS))
     # Last, and without a raw "<", so that no name or note can end the element that holds it.
-    data = json.dumps(_page_data(table), separators=(",", ":")).replace("<", "\\u003c")
+    data = json.dumps(page_data(table), separators=(",", ":")).replace("<", "\\u003c")
     return page.replace("/*data*/", data)
-
-
-def _page_data(table: Table) -> dict[str, object]:
-    """Each distinct cell once, and for each target a grid of indices into those."""
-    checks = table.checks
-    cells: dict[tuple[str, str, str], int] = {}
-
-    @cache
-    def indices(row: Row) -> list[int | None]:
-        found = {cell.check: cells.setdefault(cell[1:], len(cells)) for cell in row}
-        return [found.get(check) for check in checks]
-
-    targets = []
-    for target, rows in table.rows.items():
-        grid = [[op, indices(row)] for op, row in rows.items()]
-        targets.append({**vars(target), "totals": table.totals[target], "grid": grid})
-    return {"checks": checks, "groups": table.groups, "cells": list(cells), "targets": targets}
 
 
 def as_svg(table: Table) -> str:

@@ -1,0 +1,67 @@
+"""The comparison of two targets."""
+
+import re
+
+import pytest
+
+from vmap_conformance.records.store import SHIPPED
+
+# Each heading, and under it an op and its checks for each line.
+LISTED = """return [...document.querySelectorAll(".changes h2, .changes tbody tr")].map((line) =>
+    [...line.querySelectorAll(".name, .links a")].map((e) => e.textContent).join(" ")
+    || line.textContent)"""
+
+
+def test_regressions_come_first_and_open_to_their_cell(small):
+    page = small()
+    page.link("Compare").click()
+    assert page.script(LISTED) == [
+        *("Regressions (1)", "index_fill grad", "Fixes (1)", "index_fill vmap"),
+        *("New (2)", "sin vmap grad", "Removed (2)", "histc vmap grad"),
+    ]
+    assert "Only 2 checks can be compared" in page.find("#notices").text
+    page.find(".changes .links a").click()
+    assert "index_fill under grad\nClose\nOn torch 2.14" in page.dialog
+
+
+def test_stock_can_be_compared_with_the_rules(small):
+    page = small("view=compare")
+    page.choose("after", "torch-2.13/cpu-float64-rules")
+    assert page.script(LISTED) == ["Fixes (1)", "index_fill vmap"]
+    page.link("Swap sides").click()
+    assert page.script(LISTED) == ["Regressions (1)", "index_fill vmap"]
+
+
+def test_results_left_out_of_the_page_are_not_called_removed(small):
+    page = small("view=compare", options=["--status", "wrong"])
+    assert page.script(LISTED) == []
+    assert "only some statuses" in page.find("#notices").text
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("torch-2.13/cpu-float64", "torch-2.13/cpu-float64-rules"),
+        ("torch-2.15/cpu-float64", "torch-2.13/cpu-float64"),
+        ("torch-2.14/cpu-float64", "torch-2.15/cpu-float64"),
+    ],
+)
+def test_it_lists_what_diff_lists(shipped, cli, before, after):
+    def by_heading(lines):
+        heading, found = None, []
+        for line in lines:
+            heading = line if line.endswith(")") else heading
+            found.append((heading, line))
+        return list(dict(found)), sorted(found)
+
+    report = cli("diff", before, after, "--format", "markdown", "--expected", SHIPPED)[1]
+    lines = re.findall(r"^### (.*)|^\| `(.*?)` \| (.*?) \|", report, re.MULTILINE)
+    wanted = [
+        heading or f"{op} {' '.join(sorted(checks.split()))}" for heading, op, checks in lines
+    ]
+    shown = shipped(f"view=compare&before={before}&after={after}").script(LISTED)
+    listed = [
+        line if line.endswith(")") else " ".join([line.split()[0], *sorted(line.split()[1:])])
+        for line in shown
+    ]
+    assert wanted and by_heading(listed) == by_heading(wanted)

@@ -1,0 +1,68 @@
+"""The search, on the shipped index of names."""
+
+from urllib.parse import quote
+
+import pytest
+
+from vmap_conformance.records.names import shipped_index
+
+WARNING = "We have not yet implemented the batching rule for aten::histc. Please file an issue."
+
+
+@pytest.mark.parametrize(
+    ("query", "op", "why"),
+    [
+        ("F.grid_sample", "nn.functional.grid_sample", "F.grid_sample"),
+        ("torch.nn.functional.grid_sample(x, grid)", "nn.functional.grid_sample", "exact name"),
+        ("nn.LSTM", "lstm", "called by nn.LSTM"),
+        ("TORCH.NN.lstm", "lstm", "called by nn.LSTM"),
+        ("torch.matmul", "matmul", "spelled torch.matmul"),
+        ("@", "matmul", "spelled @"),
+        ("x.add_", "add", "spelled Tensor.add_"),
+        ("aten::lstm.input", "lstm", "calls aten::lstm.input"),
+        ("torch.ops.aten.lstm.input", "lstm", "calls aten::lstm.input"),
+        ("grid_sampler_2d_backward", "grid_sampler_2d", "its derivative reaches"),
+        (WARNING, "histc", "aten::histc"),
+        ("T", "T", "exact name"),
+        ("t", "t", "exact name"),
+        ("F.grid_sa", "nn.functional.grid_sample", "name contains"),
+    ],
+)
+def test_a_name_finds_its_op_first_and_says_why(shipped, query, op, why):
+    page = shipped(f"q={quote(query)}")
+    assert page.ops[0] == op
+    assert why in page.texts(".why")[0]
+
+
+def test_a_word_is_not_sought_inside_reason_codes(shipped):
+    page = shipped("q=var")
+    assert page.ops[0] == "var" and {"var_mean", "masked.var"} < set(page.ops)
+    assert len(page.texts(".why")) == len(page.ops) < 15
+
+
+def test_a_whole_reason_code_matches(small):
+    page = small("q=not-differentiable")
+    assert (page.ops, page.texts(".why")) == (["histc"], ["has the reason not-differentiable"])
+
+
+def test_an_unknown_name_offers_near_ones(small):
+    page = small("q=indx_fill")
+    assert "does not mean that it is safe" in page.find("#view").text
+    page.link("index_fill").click()
+    assert (page.value("q"), page.ops) == ("index_fill", ["index_fill"])
+
+
+def test_an_op_that_a_filter_hides_is_not_called_unknown(small):
+    page = small("q=histc&status=wrong")
+    assert "The search finds 1 op, but none has such a result" in page.find("#view").text
+
+
+def test_real_ops_come_first_and_test_ops_last_and_marked(shipped):
+    page = shipped()
+    assert page.ops[0] == "abs" and page.is_on_screen(page.find("tbody tr:nth-child(10)"))
+    page.choose("check", "vmap")
+    page.script("while (document.getElementById('more')) document.getElementById('more').click()")
+    index = shipped_index().ops
+    test_ops = [op for op in page.ops if op in index and index[op].is_test_op]
+    assert "NumpyMulCustomOp" in test_ops
+    assert page.ops[-len(test_ops) :] == test_ops == page.texts("th:has(.tag) .name")

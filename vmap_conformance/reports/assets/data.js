@@ -1,0 +1,48 @@
+// The recorded results, unpacked from what page_data.py wrote.
+
+const DATA = JSON.parse(document.getElementById("data").textContent);
+const unique = (values) => [...new Set(values)];
+const byName = (things) => new Map(things.map((thing) => [thing.name, thing]));
+
+const CHECKS = Object.keys(DATA.checks);
+const STATUSES = Object.keys(DATA.statuses); // worst first
+const FINDINGS = new Map(DATA.findings.map((finding) => [finding.id, finding]));
+const OVERLOADS = DATA.overloads.map(([name, support]) => ({ name, support }));
+
+const OPS = DATA.ops.map((op, index) => {
+  const named = (numbers) => numbers.map((number) => OVERLOADS[number].name);
+  const [overloads, forward, backward] = [op.overloads, op.forward, op.backward].map(named);
+  return { ...op, index, overloads, forward, backward };
+});
+
+const CELLS = DATA.cells.map(([verdict, note, ids]) => {
+  const [status, meanings] = DATA.verdicts[verdict];
+  const reasons = Object.entries(meanings).map(([code, meaning]) => ({ code, meaning }));
+  const causes = ids.map((id) => FINDINGS.get(id));
+  return {
+    verdict, status, reasons, note, causes,
+    reason: Object.keys(meanings).join(" "),
+    isFault: DATA.statuses[status].isFault,
+    // A fault with no known cause may well be an ordinary one.
+    isCorner: causes.length > 0 && !causes.some((finding) => finding.ordinary),
+  };
+});
+
+// Each is a map from check to cell, without the checks that are not recorded.
+const ROWS = DATA.rows.map((numbers) =>
+  new Map(numbers.flatMap((number, i) => (number === null ? [] : [[CHECKS[i], CELLS[number]]]))));
+
+const TARGETS = DATA.targets.map((target) => {
+  const on = `${target.device}-${target.dtype}`;
+  const label = `torch ${target.torch}, ${on}${target.rules ? ", with batch_rules" : ""}`;
+  return { ...target, on, label, checks: CHECKS.filter((check) => check in target.totals) };
+});
+
+const OP_NAMED = byName(OPS);
+const TARGET_NAMED = byName(TARGETS);
+const rowOf = (target, op) => ROWS[target.rows[op.index]] ?? new Map();
+
+// The page opens on stock torch in float64: the newest of the releases with the most checks.
+const DEFAULT_TARGET = TARGETS.toReversed().sort((a, b) =>
+  (b.on === "cpu-float64") - (a.on === "cpu-float64") || a.rules - b.rules ||
+  b.checks.length - a.checks.length)[0];

@@ -1,0 +1,73 @@
+// Small pieces that every view is built from. Text only ever becomes text nodes, never markup.
+
+const $ = (id) => document.getElementById(id);
+const PHONE = matchMedia("(max-width: 60rem)");
+// Each status has a sign, so that none depends on colour.
+const SIGNS = {
+  crash: "C", timeout: "T", wrong: "✕", accepts: "A", error: "E",
+  unsupported: "⊘", fallback: "↻", pass: "✓", untested: "·",
+};
+
+// `spec` is a tag with classes, as in "span.chip.pass". Children that are false or empty are skipped.
+function element(spec, ...children) {
+  const [tag, ...classes] = spec.split(".");
+  const node = document.createElement(tag);
+  if (classes.length) node.className = classes.join(" ");
+  if (children[0]?.constructor === Object) Object.assign(node, children.shift());
+  node.append(...children.flat(Infinity).filter(Boolean));
+  return node;
+}
+
+function fill(node, ...children) {
+  node.replaceChildren(...children.flat(Infinity).filter(Boolean));
+}
+
+// The project's own texts mark code with backticks.
+const prose = (text) => text.split("`").map((part, i) => (i % 2 ? element("code", part) : part));
+const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+const separated = (items, by) => items.map((item, i) => [i > 0 && by, item]);
+
+// A link to this page with some of its state changed.
+const link = (changes, ...children) => element("a", { href: urlWith(changes) }, ...children);
+
+const notice = (text) => element("p.notice", text);
+const lookOf = (cell) => `${cell.status}${cell.isCorner ? ".corner" : ""}`;
+const chip = (cell, text = cell.status) =>
+  element(`span.chip.${lookOf(cell)}`, element("b", { ariaHidden: "true" }, SIGNS[cell.status]), text);
+const verdictText = (cell) => `${cell.status} ${cell.reason}`.trim();
+const testMark = (op) => op.isTest && element("span.tag", "test op");
+// Long names break after a dot or an underscore.
+const breakable = (name) => separated(name.split(/(?<=[._])(?=[a-z])/i), "").map((part) =>
+  [part, element("wbr")]);
+
+// A definition list of [term, description] pairs, without those that have no description.
+const facts = (pairs) => element("dl", pairs.filter(([, description]) => description)
+  .map(([term, description]) => [element("dt", term), element("dd", description)]));
+
+// Items with the same key, in the order in which the keys first occur.
+function grouped(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) {
+    const key = keyOf(item);
+    if (groups.has(key)) groups.get(key).push(item);
+    else groups.set(key, [item]);
+  }
+  return [...groups.values()];
+}
+
+function copyable(text, what, shown = text) {
+  const code = element("pre", { tabIndex: 0 }, shown);
+  const button = element("button.copy", { type: "button", ariaLive: "polite" }, `Copy ${what}`);
+  button.onclick = async () => {
+    try {
+      await navigator.clipboard.writeText(text);
+      button.textContent = "Copied";
+    } catch { // Browsers withhold the clipboard from pages served over plain HTTP.
+      code.textContent = text;
+      getSelection().selectAllChildren(code);
+      button.textContent = "Selected: copy it with your browser";
+    }
+  };
+  button.onblur = () => { button.textContent = `Copy ${what}`; };
+  return element("div.copyable", code, button);
+}

@@ -1,0 +1,111 @@
+// Finds ops by any name that people use for them, and says why each was found.
+
+// One form for the many ways to write a name: `torch.nn.functional.relu(x)` becomes `f.relu`.
+function normalised(name) {
+  return name.trim().toLowerCase()
+    .replace(/(?<=\w)\(.*$/, "")
+    .replace(/^(torch\.)?(ops\.)?aten\./, "aten::")
+    .replace(/\.default$/, "")
+    .replace(/^torch\./, "")
+    .replace(/^(nn\.)?functional\./, "f.")
+    .replace(/^x?\.(?=\w)/, "tensor.");
+}
+
+const lastPart = (key) => key.slice(key.lastIndexOf(".") + 1);
+const KEYS = new Map(OPS.flatMap((op) => [op.name, ...op.spellings, ...op.modules])
+  .concat(OVERLOADS.map((overload) => overload.name)).map((name) => [name, normalised(name)]));
+const keyOf = (name) => KEYS.get(name) ?? normalised(name);
+
+// A way to match takes an op and its cells, and returns why they match, or nothing.
+const among = (field, test, why) => (op) => {
+  const found = op[field].find((name) => test(keyOf(name)));
+  return found && `${why} \`${found}\``;
+};
+
+function exactWays(query, key) {
+  const overloads = /\s/.test(key) ? query.toLowerCase().match(/\w+::\w+(\.\w+)?/g) ?? [] : [key];
+  const isOverload = (name) => overloads.some((each) => name === each || name.startsWith(`${each}.`));
+  const isKey = (name) => name === key;
+  const endsInKey = (name) => lastPart(name) === key;
+  const isMeant = (finding) => finding.id === key ||
+    finding.errors.some((part) => query.toLowerCase().includes(part.toLowerCase()));
+  return [
+    (op) => op.name === query && "exact name",
+    (op) => op.spellings.includes(query) && keyOf(op.name) === key && `spelled \`${query}\``,
+    (op) => keyOf(op.name) === key && "exact name",
+    among("spellings", isKey, "spelled"),
+    (op) => keyOf(op.name).startsWith(`${key}.`) && `name starts with \`${query}\``,
+    among("spellings", endsInKey, "spelled"),
+    (op) => endsInKey(keyOf(op.name)) && `name ends in \`${key}\``,
+    among("modules", (name) => isKey(name) || endsInKey(name), "called by"),
+    (op, cells) => cells.flatMap((cell) => cell.causes).filter(isMeant)
+      .map((finding) => `has the finding “${finding.title}”`)[0],
+    among("overloads", isOverload, "calls"),
+    // Only a whole code matches, or `var` would find every `no-inplace-variant`.
+    (op, cells) => cells.flatMap((cell) => cell.reasons.map(({ code }) => code))
+      .filter((code) => isKey(code.toLowerCase()) || isOverload(code.toLowerCase()))
+      .map((code) => `has the reason \`${code}\``)[0],
+    among("forward", isOverload, "reaches"),
+    among("backward", isOverload, "its derivative reaches"),
+  ];
+}
+
+function partialWays(key) {
+  const inName = (test) => (op) =>
+    [op.name.toLowerCase(), keyOf(op.name)].some(test) && `name contains \`${key}\``;
+  const starts = (name) => name.startsWith(key) || lastPart(name).startsWith(key);
+  return [
+    inName((name) => name.split(/[._]/).includes(key)),
+    inName(starts),
+    inName((name) => name.includes(key)),
+    among("spellings", starts, "spelled"),
+    among("modules", starts, "called by"),
+  ];
+}
+
+// For an overload that is half typed, or typed without its namespace.
+function looseWays(key) {
+  const starts = (name) => name.startsWith(key) || name.startsWith(`aten::${key}`);
+  return [
+    among("overloads", starts, "calls"),
+    among("forward", starts, "reaches"),
+    among("backward", starts, "its derivative reaches"),
+  ];
+}
+
+// Returns [{op, why}], best first. `cellsOf` gives the cells whose reasons and findings count.
+function search(text, cellsOf) {
+  const query = text.trim();
+  const key = normalised(query);
+  if (!key) return OPS.map((op) => ({ op }));
+  const matching = (ways) => OPS.flatMap((op) => {
+    const cells = cellsOf(op);
+    for (const [rank, way] of ways.entries()) {
+      const why = way(op, cells);
+      if (why) return { op, why, rank };
+    }
+    return [];
+  }).sort((a, b) => (a.rank > 0 && a.op.isTest) - (b.rank > 0 && b.op.isTest) || a.rank - b.rank);
+
+  // `torch.mm` is a whole name, while `mm` may be the start or a part of one.
+  const exact = exactWays(query, key);
+  const attempts = [[...exact, ...partialWays(key)], looseWays(key)];
+  if (/[.:]/.test(query)) attempts.unshift(exact);
+  for (const ways of attempts) {
+    const found = matching(ways);
+    if (found.length) return found;
+  }
+  return [];
+}
+
+// The names that share the most pairs of letters with a query that found nothing.
+function nearNames(query) {
+  const pairsOf = (name) => new Set(Array.from(` ${name}`, (_, i) => ` ${name} `.slice(i, i + 2)));
+  const wanted = pairsOf(lastPart(normalised(query)));
+  const likeness = (op) => {
+    const own = pairsOf(lastPart(keyOf(op.name)));
+    return (2 * [...own].filter((pair) => wanted.has(pair)).length) / (own.size + wanted.size);
+  };
+  return OPS.map((op) => [op.name, likeness(op)]).filter(([, share]) => share >= 0.5)
+    .sort((a, b) => b[1] - a[1]).slice(0, 4).map(([name]) => name);
+}

@@ -1,0 +1,153 @@
+"""What the status page knows, as the JSON that `assets/data.js` unpacks.
+
+Whatever takes judgement is decided here, by the code that the other commands use: the causes of a
+cell, the kind of a change, and the meaning of a word. The page only selects and draws.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import permutations
+from typing import Generic, NamedTuple, TypeVar
+
+from vmap_conformance.records.changes import Change, Kind
+from vmap_conformance.records.check_names import FIRST_CHECKS, LATER_CHECKS
+from vmap_conformance.records.findings import Finding
+from vmap_conformance.records.names import SUPPORT, OpNames, shipped_index
+from vmap_conformance.records.result import Key, Status, Verdict
+from vmap_conformance.records.target import Target
+from vmap_conformance.reports import glossary
+from vmap_conformance.reports.table import Table
+
+Value = TypeVar("Value", bound=Hashable)
+
+
+class _Numbering(Generic[Value]):
+    """Most values occur many times, so the page holds each once and refers to it by number."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Value, int] = {}
+
+    def __call__(self, value: Value) -> int:
+        return self._numbers.setdefault(value, len(self._numbers))
+
+    @property
+    def values(self) -> list[Value]:
+        return list(self._numbers)
+
+
+class _Cell(NamedTuple):
+    verdict: int
+    note: str
+    causes: tuple[str, ...]
+
+
+def page_data(table: Table) -> dict[str, object]:
+    # A library's own op may share its name with one of torch's, but nothing else.
+    own_ops = not table.findings.by_id
+    index = {} if own_ops else shipped_index().ops
+    names = {op: index.get(op, OpNames()) for rows in table.rows.values() for op in rows}
+    ops = sorted(names, key=lambda op: _place_in_list(op, names[op]))
+    return {
+        "ownOps": own_ops,
+        "groups": table.groups,
+        "checks": {check: glossary.about_check(check) for check in table.checks},
+        "statuses": {s: {"meaning": glossary.STATUSES[s], "isFault": s.is_fault} for s in Status},
+        "terms": glossary.TERMS,
+        "kinds": list(Kind),
+        "preamble": table.findings.preamble,
+        **_names({op: names[op] for op in ops}),
+        **_results(table, ops),
+    }
+
+
+def _place_in_list(op: str, names: OpNames) -> tuple[bool, bool, str]:
+    """Public ops, then private ones, then torch's test ops."""
+    return names.is_test_op, op.startswith(("_", "torch.")), op.lower()
+
+
+def _names(by_op: dict[str, OpNames]) -> dict[str, object]:
+    overload: _Numbering[str] = _Numbering()
+    ops = [
+        {
+            "name": op,
+            "isTest": names.is_test_op,
+            "spellings": names.spellings,
+            "modules": names.modules,
+            "overloads": [overload(name) for name in names.overloads],
+            "forward": [overload(name) for name in names.forward],
+            "backward": [overload(name) for name in names.backward],
+        }
+        for op, names in by_op.items()
+    ]
+    index = shipped_index()
+    return {
+        "ops": ops,
+        "overloads": [(name, index.support.get(name)) for name in overload.values],
+        "support": {kind: f"In torch {index.torch}, {text}." for kind, text in SUPPORT.items()},
+    }
+
+
+def _results(table: Table, ops: Sequence[str]) -> dict[str, object]:
+    """A target has a row for each op, a row has a cell for each check, and a cell has a verdict."""
+    verdict: _Numbering[Verdict] = _Numbering()
+    cell: _Numbering[_Cell] = _Numbering()
+    row: _Numbering[tuple[int | None, ...]] = _Numbering()
+    checks = table.checks
+    seen: dict[tuple[str, str], set[int]] = defaultdict(set)
+
+    def row_of(target: Target, op: str) -> int | None:
+        cells = {}
+        for each in table.rows[target].get(op, ()):
+            number = verdict(Verdict(each.status, each.reason))
+            causes = tuple(finding.id for finding in table.causes(target, op, each))
+            cells[each.check] = cell(_Cell(number, each.note, causes))
+            seen[op, each.check].add(number)
+        return row(tuple(map(cells.get, checks))) if cells else None
+
+    targets = [
+        {**_target(table, target), "rows": [row_of(target, op) for op in ops]}
+        for target in table.rows
+    ]
+    causes = {name for each in cell.values for name in each.causes}
+    return {
+        "targets": targets,
+        "rows": row.values,
+        "cells": cell.values,
+        "verdicts": [
+            (status, {code: glossary.about_reason(status, code) for code in reason.split()})
+            for status, reason in verdict.values
+        ],
+        "changes": _changes(verdict.values, seen.values()),
+        "findings": [_finding(table, f) for f in table.findings if f.id in causes],
+    }
+
+
+def _target(table: Table, target: Target) -> dict[str, object]:
+    rows, totals = table.rows[target], table.totals[target]
+    is_whole = sum(map(len, rows.values())) == sum(counts.total() for counts in totals.values())
+    later = [c for c in LATER_CHECKS if c in totals and totals[c].total() == len(rows)]
+    return {
+        **vars(target),
+        "name": str(target),
+        "totals": totals,
+        "isWhole": is_whole,  # `table --status` leaves results out
+        # As in `diff`: the checks under which a missing result means that the op does not exist.
+        "covered": [*FIRST_CHECKS, *later] if is_whole else [],
+    }
+
+
+def _changes(verdicts: Sequence[Verdict], seen: Iterable[set[int]]) -> dict[str, Kind]:
+    """The kind of each change that some result shows between any two targets."""
+    pairs = sorted({pair for numbers in seen for pair in permutations(numbers, 2)})
+    return {
+        f"{old} {new}": Change(Key("", ""), verdicts[old], verdicts[new]).kind
+        for old, new in pairs
+        if not verdicts[new].same_as(verdicts[old])
+    }
+
+
+def _finding(table: Table, finding: Finding) -> dict[str, object]:
+    shown = ("id", "title", "ordinary", "what", "when", "workaround", "repro", "errors", "upstream")
+    standing = table.standings[finding.id]
+    fields = {field: getattr(finding, field) for field in shown}
+    return {**fields, "releases": standing.releases, "rules": standing.rules}
