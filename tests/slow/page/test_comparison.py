@@ -17,7 +17,7 @@ def test_regressions_come_first_and_open_to_their_cell(small):
     page.link("Compare").click()
     assert page.script(LISTED) == [
         *("Regressions (1)", "index_fill grad", "Fixes (1)", "index_fill vmap"),
-        *("New (2)", "sin vmap grad", "Removed (2)", "histc vmap grad"),
+        *("New (2)", "sin vmap grad", "Removed (2)", "histc vmap", "histc grad"),
     ]
     assert "Only 2 checks can be compared" in page.find("#notices").text
     page.find(".changes .links a").click()
