@@ -1,6 +1,7 @@
 """Small helpers for text that people read."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from textwrap import fill
 
 
 def printable(text: str) -> str:
@@ -10,6 +11,20 @@ def printable(text: str) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(words: Sequence[str], at_most: int | None = None) -> str:
+    """Such as `a, b and c`, or `a, b and 5 more`."""
+    if at_most is not None and len(words) > at_most + 1:
+        words = [*words[:at_most], f"{len(words) - at_most} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def filled(text: str, width: int = 100, hanging: str = "") -> str:
+    """Wrapped at spaces only, so that names and addresses stay whole."""
+    return fill(
+        text, width, subsequent_indent=hanging, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def excused_text(counts: Mapping[str, int]) -> str:

@@ -15,6 +15,7 @@ import pytest
         (("run", "--log", "no/such/log"), "cannot write no/such/log"),
         (("update", "--expected", "/dev/null/expected"), "cannot write to /dev/null"),
         (("run", "--opps", "add"), "--ops"),
+        (("run", "--reaching", "aten::index_fil"), "did you mean aten::index_fill"),
         (("update", "missing.jsonl"), "cannot read missing.jsonl"),
         (("table", "--ops", "cumsun"), "did you mean cumsum"),
         (("table", "--expected", "nowhere"), "nowhere holds no expect files"),
@@ -29,7 +30,9 @@ def test_bad_input_is_one_line_and_touches_nothing(cli, tmp_path, arguments, mes
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize("command", ["--help", "table", "diff torch-2.13 torch-2.13"])
+@pytest.mark.parametrize(
+    "command", ["--help", "table", "diff torch-2.13 torch-2.13", "lookup nn.LSTM"]
+)
 def test_reports_import_neither_torch_nor_pytest(shell, command):
     program = (
         "import sys; from vmap_conformance.cli.main import main; "

@@ -113,6 +113,18 @@ def test_csv_holds_no_formula(cli):
     assert rows[1]["note"] == "'=1 | </script>*x*"
 
 
+@pytest.mark.parametrize("own_ops", [False, True])
+def test_a_fault_of_torch_comes_with_its_finding(cli, tmp_path, own_ops):
+    path = tmp_path / "one" / "torch-2.13" / "cpu-float64.txt"
+    path.parent.mkdir(parents=True)
+    path.write_text("format 1\n" + "ops own\n" * own_ops + "[fft.fft2]\nwrong values: vmap")
+    (result,) = json.loads(cli("table", "--expected", "one", "--format", "json")[1])["results"]
+    told = ("", "") if own_ops else ("empty-dim-list", "Only with `dim=()`.")
+    assert (result["findings"], result["when"]) == told
+    markdown = cli("table", "--expected", "one")[1]
+    assert ("corner case `empty-dim-list`: Only with `dim=()`" in markdown) is not own_ops
+
+
 def test_a_filter_on_status_keeps_the_denominators(cli):
     table = json.loads(cli("table", "--format", "json", "--status", "wrong")[1])
     assert [(row["op"], row["check"]) for row in table["results"]] == [("__getitem__", "vmap")]

@@ -11,7 +11,9 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from vmap_conformance.errors import HarnessError, UsageError
+from vmap_conformance.records.names import shipped_index
 from vmap_conformance.records.options import Options
+from vmap_conformance.records.selection import select_ops
 from vmap_conformance.sweep.controller import Controller
 from vmap_conformance.sweep.flags import FLAGS
 from vmap_conformance.sweep.state import CONTROLLER
@@ -71,11 +73,18 @@ def _scheduling(options: Options, workers: str | None, gateways: Sequence[str]) 
             raise UsageError("-n would override --tx; for local workers add --tx 2*popen")
         return ["--dist=load", *(f"--tx={gateway}" for gateway in gateways)]
     if workers is None:
-        is_few = options.ops and "*" not in options.ops and options.ops.count(",") < _FEW_OPS
-        workers = "0" if is_few else "auto"
+        workers = "0" if _selects_few_ops(options) else "auto"
     if not (workers.isdecimal() or workers == "auto"):
         raise UsageError(f"-n takes a number of workers or auto, not {workers!r}")
     return [f"-n{workers}"]
+
+
+def _selects_few_ops(options: Options) -> bool:
+    if options.reaching is None:
+        return bool(options.ops and "*" not in options.ops and options.ops.count(",") < _FEW_OPS)
+    # This also refuses an unknown overload before torch is imported.
+    ops = select_ops(list(shipped_index().ops), None, options.reaching, bool(options.db))
+    return len(ops) <= _FEW_OPS
 
 
 class _Front:

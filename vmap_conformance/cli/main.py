@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import click
 
-from vmap_conformance.cli import inspect_commands, report_commands, sweep_commands
+from vmap_conformance.cli import inspect_commands, name_commands, report_commands, sweep_commands
 from vmap_conformance.errors import HarnessError, UsageError
 from vmap_conformance.text import printable
 from vmap_conformance.version import __version__
@@ -16,7 +16,7 @@ _INTERRUPTED = 130
 
 
 @click.group(
-    commands=[*sweep_commands.ALL, *report_commands.ALL, *inspect_commands.ALL],
+    commands=[*name_commands.ALL, *sweep_commands.ALL, *report_commands.ALL, *inspect_commands.ALL],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="vmap-conformance")

@@ -1,14 +1,38 @@
 """Parameters that several commands share."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from vmap_conformance.errors import UsageError
+from vmap_conformance.records.atomic import write_atomically
 from vmap_conformance.records.options import Options
+from vmap_conformance.reports import region
 from vmap_conformance.sweep.flags import FLAGS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+FILE = click.Path(dir_okay=False, path_type=Path)
+expected_option = click.option("--expected", metavar="DIR", help="The folder of expect files.")
+
+
+def output_options(command: Command) -> Command:
+    into = f"Replace what lies between {region.START} and its end."
+    command = click.option("--into", type=FILE, help=into)(command)
+    output = "Write this file, not standard output."
+    return click.option("-o", "--output", type=FILE, help=output)(command)
+
+
+def deliver(text: str, output: Path | None, into: Path | None) -> None:
+    if output and into:
+        raise UsageError("give either --output or --into")
+    if into:
+        region.fill_region(into, text)
+    elif output:
+        write_atomically(output, text)
+    else:
+        click.echo(text.encode(), nl=False)
 
 
 def sweep_flags(*names: str) -> Callable[[Command], Command]:

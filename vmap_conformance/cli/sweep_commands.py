@@ -10,7 +10,8 @@ from vmap_conformance.cli.parameters import Command, options_from, sweep_flags
 from vmap_conformance.errors import UsageError
 from vmap_conformance.records import run_log
 from vmap_conformance.records.check_names import select_checks
-from vmap_conformance.records.options import Options, select
+from vmap_conformance.records.options import Options
+from vmap_conformance.records.selection import select_ops
 from vmap_conformance.records.store import Store
 from vmap_conformance.reports import terminal
 
@@ -64,9 +65,12 @@ def update(
 
 def _update_from_logs(logs: Sequence[Path], options: Options, dry_run: bool) -> int:
     if options.flags(without=["expected", "db"]) or options.log or options.shard:
-        raise UsageError("run logs carry their own target; give only --ops, --checks or --expected")
+        raise UsageError(
+            "run logs carry their own target; give only --ops, --reaching, --checks or --expected"
+        )
     whole = run_log.merge(logs)
-    ops = set(select("op", options.ops, sorted({key.op for key in whole.results})))
+    logged = sorted({key.op for key in whole.results})
+    ops = set(select_ops(logged, options.ops, options.reaching, whole.header.own_ops))
     checks = set(select_checks(options.checks, [key.check for key in whole.results]))
     results = {k: r for k, r in whole.results.items() if k.op in ops and k.check in checks}
     if not results:

@@ -77,6 +77,9 @@ class Findings:
         found = [(f, match) for f in self for match in f.matches if match.names(op)]
         return sorted(found, key=lambda pair: not pair[0].ordinary)
 
+    def concern(self, op: str) -> bool:
+        return bool(self._matches_of(op))
+
     def behind(
         self, op: str, check: str, verdict: Verdict, dtype: str = DEFAULT_DTYPE
     ) -> tuple[Finding, ...]:

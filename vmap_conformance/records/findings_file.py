@@ -50,7 +50,7 @@ def _finding(name: str, table: Any) -> Finding:
         raise UsageError("an id is made of lower-case letters, digits and hyphens")
     matches = table.get("matches")
     if not (isinstance(matches, list) and matches):
-        raise UsageError("'matches' must list at least one {ops = ..., checks = ...}")
+        raise UsageError(f"it needs at least one [[{name}.matches]], with ops and checks")
     upstream = _words(table, "upstream")
     if strange := [address for address in upstream if not address.startswith("https://")]:
         raise UsageError(f"'upstream' takes https:// addresses, not {strange[0][:60]!r}")

@@ -1,7 +1,7 @@
 """The index of names: what each op is called, which modules call it, and what it reaches."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -25,7 +25,7 @@ class OpNames:
     modules: tuple[str, ...] = ()  # such as nn.LSTM
     overloads: tuple[str, ...] = ()  # those that the op itself calls, such as aten::lstm.input
     forward: tuple[str, ...] = ()  # those too, and all that they come down to
-    backward: tuple[str, ...] = ()  # those that its derivatives reach
+    backward: tuple[str, ...] = ()  # those that only its derivatives reach
     is_test_op: bool = False  # one that exists only in torch's tests
 
 
@@ -34,6 +34,7 @@ class NameIndex:
     torch: str  # the release that it was made from
     ops: Mapping[str, OpNames]
     support: Mapping[str, str]  # for every aten overload, a key of SUPPORT
+    unswept: tuple[str, ...] = ()  # public functions and modules that no op stands for
 
     def to_json(self) -> str:
         """A line per op, so that a change reads well in a diff."""
@@ -52,6 +53,7 @@ class NameIndex:
         ops = {op: packed(names) for op, names in self.ops.items()}
         return (
             f'{{"format": {FORMAT}, "torch": {json.dumps(self.torch)},\n'
+            f'"unswept": {json.dumps(_joined(self.unswept))},\n'
             f'"support": {{\n{lines(support)}\n}},\n"ops": {{\n{lines(ops)}\n}}}}\n'
         )
 
@@ -64,10 +66,11 @@ class NameIndex:
 
         data = json.loads(text)
         support = {n: kind for kind, names in data["support"].items() for n in _overloads(names)}
-        return cls(data["torch"], {op: unpacked(f) for op, f in data["ops"].items()}, support)
+        ops = {op: unpacked(fields) for op, fields in data["ops"].items()}
+        return cls(data["torch"], ops, support, tuple(data["unswept"].split()))
 
 
-def _joined(names: list[str]) -> str:
+def _joined(names: Iterable[str]) -> str:
     return " ".join(name.removeprefix(_ATEN) for name in names)
 
 

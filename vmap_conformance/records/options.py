@@ -40,6 +40,7 @@ class Options:
     log: str | None = None
     resume: bool = False
     compile_backend: str = DEFAULT_BACKEND
+    reaching: str | None = None
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -65,7 +66,7 @@ class Options:
 
     def flags(self, prefix: str = "--", without: Sequence[str] = ()) -> str:
         """The flags that repeat this run, but for its selection of ops and checks."""
-        left_out = {*without, "ops", "checks", "imports", "shard", "log", "resume"}
+        left_out = {*without, "ops", "reaching", "checks", "imports", "shard", "log", "resume"}
         words = [word for module in self.imports for word in (f"{prefix}import", module)]
         for field in fields(self):
             value = getattr(self, field.name)

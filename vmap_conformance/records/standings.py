@@ -8,7 +8,8 @@ from enum import StrEnum
 from vmap_conformance.records.check_names import DEFAULT_CHECKS
 from vmap_conformance.records.findings import Findings
 from vmap_conformance.records.result import Grid, Key
-from vmap_conformance.records.target import Target
+from vmap_conformance.records.target import DEFAULT_DTYPE, Target
+from vmap_conformance.text import listed
 
 
 class Presence(StrEnum):
@@ -51,7 +52,9 @@ class Standing:
         """Such as `in 2.13 and 2.14; not in 2.15`."""
         stock = {t: presence for t, presence in self.presence.items() if not t.rules}
         groups = {p: [t.torch for t in stock if stock[t] is p] for p in _STOCK_WORDS}
-        return "; ".join(_STOCK_WORDS[p].format(_listed(rs)) for p, rs in groups.items() if rs)
+        text = "; ".join(_STOCK_WORDS[p].format(listed(rs)) for p, rs in groups.items() if rs)
+        dtype = next(iter(self.presence)).dtype
+        return text if dtype == DEFAULT_DTYPE else f"{text}, for {dtype}"
 
     @property
     def with_rules(self) -> Presence:
@@ -67,10 +70,6 @@ class Standing:
         return _RULES_WORDS[self.with_rules]
 
 
-def _listed(words: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
-
-
 def standings(
     findings: Findings, grids: Mapping[Target, Grid], ops: Iterable[str] | None = None
 ) -> dict[str, Standing]:
@@ -81,7 +80,8 @@ def standings(
     chosen = None if ops is None else set(ops)
     results: dict[str, dict[Target, list[Key]]] = defaultdict(lambda: defaultdict(list))
     for target, grid in grids.items():
-        for op in grid if chosen is None else sorted(chosen & grid.keys()):
+        its_ops = grid if chosen is None else sorted(chosen & grid.keys())
+        for op in filter(findings.concern, its_ops):
             for check, verdict in grid[op].items():
                 for finding in findings.behind(op, check, verdict, target.dtype):
                     results[finding.id][target].append(Key(op, check))

@@ -1,11 +1,8 @@
-"""The status table: its content, and its Markdown, CSV and JSON forms."""
+"""The status table: its content, and its Markdown form."""
 
-import csv
-import io
-import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
@@ -18,6 +15,7 @@ from vmap_conformance.records.findings_file import shipped_findings
 from vmap_conformance.records.notes import read_notes
 from vmap_conformance.records.options import select
 from vmap_conformance.records.result import Status, Verdict
+from vmap_conformance.records.selection import select_ops
 from vmap_conformance.records.standings import Standing, standings
 from vmap_conformance.records.store import Store
 from vmap_conformance.records.target import Target
@@ -70,7 +68,8 @@ class Table:
     ) -> "Table":
         """The filters are comma-separated names and globs."""
         grids = store.grids(_select_targets(store, targets))
-        chosen_ops = select("op", ops, sorted({op for grid in grids.values() for op in grid}))
+        own_ops = store.records_own_ops()
+        chosen_ops = select_ops(sorted(set().union(*grids.values())), ops, own_ops=own_ops)
         recorded = {check for grid in grids.values() for row in grid.values() for check in row}
         chosen_checks = select_checks(checks, in_order(recorded))
         chosen_statuses = select("status", statuses, [status.value for status in Status])
@@ -100,7 +99,7 @@ class Table:
             totals[target] = _count(whole.values())
             rows[target] = {op: kept for op, row in whole.items() if (kept := shown(row))}
         # A library's own op may share its name with one of torch's, but not its faults.
-        findings = Findings("", []) if store.records_own_ops() else shipped_findings()
+        findings = Findings("", []) if own_ops else shipped_findings()
         others = store.grids([target for target in store.targets() if target not in grids])
         return cls(rows, totals, findings, standings(findings, grids | others))
 
@@ -128,41 +127,15 @@ def _select_targets(store: Store, patterns: str | None) -> list[Target]:
     return [target for target in recorded if str(target) in chosen]
 
 
-def _records(table: Table, write: Callable[[str, str], str], separator: str) -> Iterator[str]:
-    """Each result as its fields, which `write` formats given their name and text."""
-    write = cache(write)
-
-    @cache
-    def endings(row: Row) -> list[str]:
-        return [separator.join(map(write, Cell._fields, cell)) for cell in row]
-
-    for target, rows in table.rows.items():
-        for op, row in rows.items():
-            start = write("target", str(target)) + separator + write("op", op) + separator
-            yield from [start + ending for ending in endings(row)]
-
-
-def as_json(table: Table) -> str:
-    members = _records(table, lambda name, text: f'"{name}": {json.dumps(text)}', ", ")
-    results = ", ".join(f"{{{record}}}" for record in members)
-    totals = json.dumps({str(target): counts for target, counts in table.totals.items()})
-    return f'{{"totals": {totals}, "results": [{results}]}}\n'
-
-
-def as_csv(table: Table) -> str:
-    def write(name: str, text: str) -> str:
-        # A spreadsheet would run these as formulas.
-        inert = f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
-        out = io.StringIO()
-        csv.writer(out).writerow([inert] if inert else [])
-        return out.getvalue().removesuffix("\r\n")
-
-    head = ",".join(["target", "op", *Cell._fields])
-    return "\n".join([head, *_records(table, write, ","), ""])
+@cache
+def has_a_fault(row: Row) -> bool:
+    return any(cell.status.is_fault for cell in row)
 
 
 def as_markdown(table: Table) -> str:
     lines = ["# Status of each op", "", "Written by `vmap-conformance table`."]
+    if table.standings:
+        lines[-1] += " `vmap-conformance lookup ID` shows a finding in full."
     for target, totals in table.totals.items():
         lines += ["", f"## Totals for {escaped(str(target))}", "", *_totals(totals)]
     for target in table.rows:
@@ -185,6 +158,10 @@ def _grid(table: Table, target: Target) -> Iterator[str]:
     twin = next((t for t in table.rows if t.rules and t.stock == target), None)
     rows, with_rules = table.rows[target], table.rows[twin] if twin else {}
     checks = tuple(table.totals[target])
+
+    def sides(op: str) -> tuple[Row, Row]:
+        return rows.get(op, ()), with_rules.get(op, ())
+
     if twin:
         yield "Where `batch_rules` changes a status, the cell reads stock -> with the rules."
         yield ""
@@ -192,21 +169,30 @@ def _grid(table: Table, target: Target) -> Iterator[str]:
     for title, group in groups.items():
         yield from [f"### {title}", ""] if title else []
         lines = (
-            [code(op), *_columns(tuple(group), rows.get(op, ()), with_rules.get(op, ()))]
+            [code(op), *_columns(tuple(group), *sides(op), _causes(table, target, op, group))]
             for op in sorted({*rows, *with_rules})
         )
         yield from markdown_rows(["op", *group, "reasons and notes"], lines)
         yield from [""] if title else []
 
 
+def _causes(table: Table, target: Target, op: str, checks: Sequence[str]) -> tuple[Finding, ...]:
+    row = table.rows[target].get(op, ())
+    cells = [cell for cell in row if cell.check in checks] if has_a_fault(row) else []
+    return tuple(dict.fromkeys(f for cell in cells for f in table.causes(target, op, cell)))
+
+
 @cache
-def _columns(checks: Sequence[str], stock: Row, with_rules: Row) -> list[str]:
+def _columns(
+    checks: Sequence[str], stock: Row, with_rules: Row, causes: Sequence[Finding]
+) -> list[str]:
     stock = tuple(cell for cell in stock if cell.check in checks)
     before, after = ({cell.check: cell.status for cell in row} for row in (stock, with_rules))
     reasons = [str(Verdict(c.status, c.reason)) for c in stock if c.status not in _UNREMARKABLE]
     remarks = [*dict.fromkeys(reasons), *dict.fromkeys(cell.note for cell in stock if cell.note)]
     statuses = map(_status_text, map(before.get, checks), map(after.get, checks))
-    return [*statuses, escaped("; ".join(remarks))]
+    whens = [f"{f.reach} `{f.id}`: {f.when}".replace("|", "\\|") for f in causes]
+    return [*statuses, "; ".join([*map(escaped, remarks), *(w.rstrip(".") for w in whens)])]
 
 
 @cache

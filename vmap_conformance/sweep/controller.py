@@ -75,7 +75,7 @@ class Controller:
             report.outcome = "failed"
             report.longrepr = terminal.mismatch(result, expected, command)
         elif result.status.is_fault or result.status is Status.UNTESTED:
-            reason = f"{result.verdict} {ledger.notes.about(result.key)}".strip()
+            reason = f"{result.verdict} {ledger.remark(result)}".strip()
             report.outcome, report.longrepr = "skipped", (report.location[0], 1, reason)
             if result.status.is_fault:
                 report.wasxfail = reason
@@ -84,7 +84,9 @@ class Controller:
         if test:
             return f"EXPECTTEST_ACCEPT=1 pytest {shlex.quote(test)}{self.options.flags('--vmap-')}"
         ops, checks = key or (self.options.ops, self.options.checks)
-        selection = {"--ops": ops, "--checks": checks}
+        # One op says more than the overload that it reaches.
+        reaching = None if key and key.op != (self.options.ops or "") else self.options.reaching
+        selection = {"--ops": ops, "--reaching": reaching, "--checks": checks}
         words = "".join(
             f" {flag} {shlex.quote(value)}" for flag, value in selection.items() if value
         )

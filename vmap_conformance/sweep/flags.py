@@ -18,7 +18,8 @@ class Flag(NamedTuple):
 
 
 FLAGS = (
-    Flag("ops", "A,B", "Names or globs of the ops to run."),
+    Flag("ops", "A,B", "The ops to run: names, globs, or spellings such as F.relu and nn.LSTM."),
+    Flag("reaching", "A,B", "Only the ops that reach these aten overloads (names or globs)."),
     Flag("checks", "A,B", "Checks to run: names, globs, or stacks such as grad_vmap_hessian."),
     Flag("dtype", "DTYPE", "Default: float64, or the nearest that an op has."),
     Flag("device", "DEVICE", "Default: cpu."),

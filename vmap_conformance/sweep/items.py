@@ -16,9 +16,10 @@ from vmap_conformance.errors import HarnessError, UsageError, as_record
 from vmap_conformance.evaluation.session import Session
 from vmap_conformance.isolation.lifetime import die_with_parent
 from vmap_conformance.isolation.sandbox import Sandbox
-from vmap_conformance.records.options import Options, select
+from vmap_conformance.records.options import Options
 from vmap_conformance.records.result import Key
 from vmap_conformance.records.run_log import parse_shard
+from vmap_conformance.records.selection import select_ops
 from vmap_conformance.records.store import Store
 from vmap_conformance.sweep import costs, handshake
 from vmap_conformance.sweep.state import MESSAGE, controller_of, options_of
@@ -47,7 +48,8 @@ class SuiteCollector(pytest.Collector):
         faulty = self._ops_with_recorded_faults(options)
         self.sandbox = Sandbox(session, partial(Session, options, reload), faulty)
         self.config.add_cleanup(self.sandbox.close)
-        ops = select("op", options.ops, list(session.catalog))
+        is_own = own_ops is not None or bool(options.db)
+        ops = select_ops(list(session.catalog), options.ops, options.reaching, is_own)
         if options.shard:
             ops = costs.shard(ops, *parse_shard(options.shard))
         gc.freeze()  # else every collection walks torch's million objects

@@ -1,6 +1,7 @@
 """The results of one suite, held against its expect file."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from vmap_conformance.errors import UsageError
 from vmap_conformance.records import run_log
 from vmap_conformance.records.changes import Change, in_report_order
 from vmap_conformance.records.check_names import LATER_CHECKS
+from vmap_conformance.records.findings import Finding
+from vmap_conformance.records.findings_file import shipped_findings
 from vmap_conformance.records.notes import read_notes
 from vmap_conformance.records.options import Options
 from vmap_conformance.records.result import Key, Result, Status, Verdict
@@ -68,6 +71,13 @@ class Ledger:
         if key in self._expected or len(key.op) == 1:
             return self._expected.get(key)
         return self._expected.get(Key(self._spellings.get(key.op.lower(), key.op), key.check))
+
+    def remark(self, result: Result) -> str:
+        """The findings behind a result, and the note on it."""
+        causes: Sequence[Finding] = ()
+        if result.status.is_fault and not self.store.own_ops:
+            causes = shipped_findings().behind(*result.key, result.verdict, self.target.dtype)
+        return " ".join([*(f"[{cause.id}]" for cause in causes), self.notes.about(result.key)])
 
     def is_not_yet_recorded(self, key: Key) -> bool:
         """Whether the expect file knows the op, but from before the check existed."""

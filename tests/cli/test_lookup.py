@@ -1,0 +1,118 @@
+"""`lookup`, on the shipped index and findings."""
+
+import io
+
+import pytest
+
+from vmap_conformance.records.findings_file import shipped_findings
+from vmap_conformance.records.names import shipped_index
+from vmap_conformance.records.store import SHIPPED, Store
+from vmap_conformance.reports.lookup import Lookup
+
+FALLBACK_WARNING = (
+    "x.py:3: UserWarning: There is a performance drop because we have not yet implemented the "
+    "batching rule for aten::histc. Please file us an issue on GitHub so that we can prioritize "
+    "its implementation. (Triggered internally at ../functorch/BatchedFallback.cpp:82.)"
+)
+TRACEBACK = """Traceback (most recent call last):
+  File "train.py", line 9, in loss
+    return F.mse_loss(model(x), y)
+  File "torch/_functorch/eager_transforms.py", line 1, in grad
+RuntimeError: ZeroTensors are immutable. Please use the materialized zero tensor
+"""
+
+
+@pytest.fixture(scope="module")
+def answer():
+    lookup = Lookup(Store(SHIPPED), "2.13")
+    return lambda question: "\n".join(lookup.answer(question))
+
+
+def test_the_answer_follows_the_expect_files(cli, tmp_path):
+    files = {
+        "torch-2.13/cpu-float64": "wrong values: vmap grad\nfallback aten::a: jvp",
+        "torch-2.13/cpu-float64-rules": "pass: vmap grad jvp",
+        "torch-2.14/cpu-float64": "pass: vmap\nunsupported no-forward-ad: jvp",
+    }
+    for name, text in files.items():
+        path = tmp_path / "own" / f"{name}.txt"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"format 1\n[index_fill]\n{text}\n")
+    (tmp_path / "own" / "notes.txt").write_text("[index_fill]\ngrad: Our ticket 7.")
+    status, out, _ = cli("lookup", "x.index_fill_", "--expected", "own", "--torch", "2.13")
+    assert status == 0
+    headline, *_, unknown, slow, note, releases, ops = out.splitlines()
+    assert headline == (
+        "Tensor.index_fill_: ordinary use can be silently wrong in torch 2.13, under vmap and "
+        "grad. With batch_rules it is safe."
+    )
+    assert "[index-fill-last-value]. In 2.13; not seen in the smaller sweep of 2.14;" in out
+    assert unknown == "  - index_fill under grad: wrong values, of unknown cause."
+    assert slow == "Slow: vmap falls back to a loop for aten::a. batch_rules vectorises that."
+    assert (note, ops) == ("Note: Our ticket 7.", "Swept as: index_fill.")
+    assert releases.endswith("with batch_rules safe. In 2.14 (a smaller sweep): safe.")
+    out = cli("lookup", "index_fill", "--expected", "own", "--torch", "2.14")[1]
+    assert out.startswith("torch.index_fill: ordinary use is safe in torch 2.14.")
+
+
+@pytest.mark.parametrize(
+    ("question", "parts"),
+    [
+        ("torch.matmul", ["ordinary use is safe"]),
+        ("a @ b", ["ordinary use is safe", "matmul"]),
+        ("fft.fft2", ["ordinary use is safe", "Corner cases", "`dim=()`"]),
+        ("f.GRID_SAMPLE", ["F.grid_sample: ordinary use can be silently wrong", "`in_dims`"]),
+        ("nn.LSTM", ["ordinary use can raise", "rnn-writes-in-place", "refused under vmap"]),
+        ("LayerNorm", ["nn.LayerNorm: ordinary use can be silently wrong", "hessian"]),
+        ("torch.eye", ["could not be tested"]),
+        ("aten::lstm.input", ["vmap has nothing for it", "Swept as: lstm."]),
+        ("aten::linear", ["vmap decomposes it"]),
+        ("aten::_cdist_backward", ["has a batching rule", "[cdist-backward]", "Reached by: cdist"]),
+        ("aten::cudnn_convolution", ["no op of the sweep calls it"]),
+        ("linalg.polar", ["is not recorded in torch 2.13", "2.14"]),
+        ("empty-dim-list", ["corner case", "import torch", "same(vmap(f)(x), loop(f, x))"]),
+        (FALLBACK_WARNING, ["aten::histc", "only the fallback", "batch_rules vectorises"]),
+        (FALLBACK_WARNING.upper(), ["aten::histc", "only the fallback"]),
+        (TRACEBACK, ["[mse-loss-hessian-product]"]),
+        ("Trying to use forward AD with _cdist_forward that does not support it", ["cdist"]),
+        ("the derivative for '_cdist_backward' is not implemented.", ["Reached by: cdist"]),
+        ("vmap: It looks like you're calling .item() on a Tensor.", ["batch_rules.vmap"]),
+        ("RuntimeError: required rank 4 tensor to use channels_last format", ["[channels-last]"]),
+    ],
+)
+def test_a_question_in_the_users_words(answer, question, parts):
+    assert [part for part in parts if part not in answer(question)] == []
+
+
+def test_every_message_of_a_finding_leads_to_it(answer):
+    for finding in shipped_findings():
+        for message in finding.errors:
+            assert f"[{finding.id}]" in answer(f"RuntimeError: {message}")
+
+
+def test_any_spelling_is_answered_in_a_few_lines(answer):
+    ops = shipped_index().ops.values()
+    names = {name for op in ops for name in (*op.spellings[:1], *op.modules)}
+    assert [name for name in sorted(names)[::5] if answer(name).count("\n") > 36] == []
+
+
+def test_a_message_can_be_piped_in(cli, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(FALLBACK_WARNING.encode())))
+    assert cli("lookup")[1].startswith("aten::histc")
+
+
+@pytest.mark.parametrize(
+    ("question", "message"),
+    [
+        ("F.grid_sampel", "did you mean F.grid_sample"),
+        ("nn.LTSM", "did you mean nn.LSTM"),
+        ("aten::lstm.inptu", "aten::lstm"),
+        ("no batching rule for torchvision::nms. Please file", "not one of torch's own ops"),
+        ("KeyError: something went wrong in my own code", "names no op of torch"),
+        (" ", "give a name"),
+    ],
+)
+def test_an_unknown_name_is_bad_usage(cli, question, message):
+    status, out, err = cli("lookup", question)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err

@@ -1,0 +1,100 @@
+"""`lookup`, and the commands that write the index of names and the page of findings."""
+
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from vmap_conformance.cli.parameters import FILE, deliver, expected_option, output_options
+from vmap_conformance.errors import UsageError
+from vmap_conformance.records.atomic import write_atomically
+from vmap_conformance.records.findings_file import SHIPPED_FINDINGS, read_findings
+from vmap_conformance.records.names import shipped_index
+from vmap_conformance.records.options import Options
+from vmap_conformance.records.selection import select_ops
+from vmap_conformance.records.standings import standings
+from vmap_conformance.records.store import Store
+from vmap_conformance.records.target import installed_torch, minor_version
+from vmap_conformance.reports import finding_text
+from vmap_conformance.reports.lookup import Lookup
+from vmap_conformance.text import filled, printable
+
+
+@click.command()
+@click.argument("words", metavar="NAME", nargs=-1)
+@click.option("--torch", "release", metavar="2.N", help="Default: the installed release.")
+@click.option("--all", "shows_all", is_flag=True, help="List every corner case, and other dtypes.")
+@expected_option
+def lookup(
+    words: Sequence[str], release: str | None, shows_all: bool, expected: str | None
+) -> None:
+    """Is an op safe under vmap and the derivatives, when is it not, and what to do.
+
+    NAME is a function (F.grid_sample), a method, an operator, a module (nn.LSTM), an overload
+    (aten::lstm.input), a finding's id, or a pasted warning or error, which may also be piped in.
+    """
+    is_piped = not words and not sys.stdin.isatty()
+    question = sys.stdin.buffer.read().decode(errors="replace") if is_piped else " ".join(words)
+    if not question.strip():
+        raise UsageError("give a name, such as `vmap-conformance lookup F.grid_sample`")
+    store = Store.locate(expected)
+    if expected and store.records_own_ops():
+        store = Store.locate(expected, own_ops=True)
+    for line in Lookup(store, _release(release), shows_all).answer(question):
+        click.echo(_fitted(line))
+
+
+def _release(given: str | None) -> str | None:
+    if given is None:
+        with suppress(UsageError):  # a question needs no torch
+            return minor_version(installed_torch())
+        return None
+    if match := re.match(r"(?:torch-)?(\d+\.\d+)", given):
+        return match[1]
+    raise UsageError(f"--torch takes a release such as 2.14, not {given!r}")
+
+
+def _fitted(line: str) -> str:
+    """Wrapped for a terminal, and left whole for a pipe. A tab marks a line of code."""
+    if line.startswith("\t") or not sys.stdout.isatty():
+        return printable(line.removeprefix("\t"))
+    width = min(shutil.get_terminal_size().columns, 110)
+    hanging = "    " if line.startswith(" ") else "  "
+    return filled(printable(line), width, hanging)
+
+
+@click.command()
+@click.argument("source", metavar="[FILE]", type=FILE, default=SHIPPED_FINDINGS)
+@click.option("--headline", is_flag=True, help="Only the counts of root causes.")
+@output_options
+@expected_option
+def findings(
+    source: Path, headline: bool, output: Path | None, into: Path | None, expected: str | None
+) -> None:
+    """Every root cause, as Markdown. FILE replaces the shipped findings.toml."""
+    store, found = Store.locate(expected), read_findings(source)
+    write = finding_text.headline if headline else finding_text.as_markdown
+    text = write(found, standings(found, store.grids(store.targets())))
+    deliver(text.rstrip() + "\n", output, into)
+
+
+@click.command()
+@click.option("--ops", metavar="A,B", help="Run only these, and the ops that the index lacks.")
+@click.option("-o", "--output", type=FILE, required=True, help="Write this file.")
+def index(ops: str | None, output: Path) -> None:
+    """Make the index of names, by running every op of the installed torch."""
+    from vmap_conformance.evaluation.session import Session
+    from vmap_conformance.indexing.build import build_index
+
+    session, earlier = Session(Options()), shipped_index().ops
+    chosen = set(select_ops(list(session.catalog), ops))
+    to_run = [op for op in session.catalog if op in chosen or op not in earlier]
+    made = build_index(session, to_run, earlier, lambda text: click.echo(text, err=True))
+    write_atomically(output, made.to_json())
+
+
+ALL = [lookup, findings, index]

@@ -1,0 +1,45 @@
+"""Reads a pasted warning or error for the names and the refusals that it speaks of."""
+
+import re
+from collections.abc import Iterator
+
+# Where torch's messages name an op, the surest first.
+_NAMES = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"(?<![\w:])(?!(?:at|c10|std|torch)::)(\w+::\w+(?:\.\w+)?)",
+        r"\b((?:torch\.ops\.)?aten\.\w+(?:\.\w+)?)",
+        r"(?:forward AD with|derivative for|The function) '?(\w+)",
+        r"vmap: (\w+)\(self",
+        r"\b([a-z0-9]+Backward\d+)",
+        r"(?:vmap-ing|vmap over|Error:|^) ?((?:torch\.)?(?:\w+\.)*\w+)(?:\(\))?[:,]",
+        r"\b((?:torch|F|nn|_VF)(?:\.\w+)+)",
+    )
+]
+# A part of each message with which torch refuses on purpose, by the reason code that it gets.
+_REFUSALS = {
+    "no-rule": "Batching rule not implemented for|does not have vmap support",
+    "data-dependent": r"data-dependent|dynamic shape|calling \.item\(\)|differently shaped Tensor",
+    "no-forward-ad": "Trying to use forward AD with|must implement the jvp function",
+    "no-derivative": "derivative for .* is not implemented|is not differentiable with respect to",
+    "randomness": "randomness error mode|different inplace randomness|same randomness",
+    "no-setup-context": "must override the setup_context",
+    "non-tensor-output": "must only return Tensors",
+    "shared-running-stats": "Batch norm got a batched tensor as input while the running_mean",
+    "shared-write": "is not possible because there exists a Tensor",
+}
+
+
+def unwrapped(text: str) -> str:
+    """On one line, without the colours of a terminal."""
+    return " ".join(re.sub(r"\x1b\[[\d;]*m", "", text).split())
+
+
+def names_in(text: str) -> Iterator[list[str]]:
+    """Candidates in groups, of which the first with a known name should count."""
+    for pattern in _NAMES:
+        yield list(dict.fromkeys(pattern.findall(text)))
+
+
+def refusals_in(text: str) -> list[str]:
+    return [code for code, part in _REFUSALS.items() if re.search(part, text, re.IGNORECASE)]

@@ -1,0 +1,205 @@
+"""The answers of `vmap-conformance lookup`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from vmap_conformance.errors import UsageError
+from vmap_conformance.records import pasted
+from vmap_conformance.records.findings import Finding, Findings
+from vmap_conformance.records.findings_file import shipped_findings
+from vmap_conformance.records.names import SUPPORT, shipped_index
+from vmap_conformance.records.notes import read_notes
+from vmap_conformance.records.resolving import Meaning, Resolver
+from vmap_conformance.records.result import Status
+from vmap_conformance.records.standings import Standing, standings
+from vmap_conformance.records.store import Store
+from vmap_conformance.records.target import Target
+from vmap_conformance.reports import finding_text
+from vmap_conformance.reports.advice import refusal
+from vmap_conformance.reports.safety import EVERYDAY_CHECKS, Record, Safety
+from vmap_conformance.text import listed, plural
+
+_MAX_TEXT = 20_000  # of a traceback, the end says most
+_MAX_MEANINGS = 3
+_MAX_INDIRECT_OPS = 8  # the faults of more say nothing of an overload that they merely reach
+_MAX_CORNERS = 3
+_HOW_TO_CHECK = "To test your own call, use `vmap_conformance.check(fn, example_args)`."
+_BRIEFLY = {
+    Safety.WRONG: "can be wrong",
+    Safety.RAISES: "can raise",
+    Safety.REFUSED: "partly refused",
+    Safety.SAFE: "safe",
+    Safety.UNTESTED: "untested",
+    Safety.NOT_RECORDED: "not recorded",
+}
+
+
+class Lookup:
+    def __init__(self, store: Store, release: str | None, shows_all: bool = False) -> None:
+        """It speaks of the recorded release that is nearest to `release`."""
+        self._index = shipped_index()
+        target = store.nearest(Target(release or self._index.torch))
+        if target is None:
+            raise UsageError(f"{store.folder} holds no expect file for float64 on CPU")
+        self._target, self._with_rules = target.stock, replace(target, rules=True)
+        self._store = store
+        # Reading the files of other dtypes would take as long again.
+        targets = [t for t in store.targets() if shows_all or t.stock == Target(t.torch)]
+        self._grids = store.grids([t for t in targets if t.device == target.device])
+        self._findings = shipped_findings() if store.own_ops is False else Findings("", [])
+        self._notes = read_notes(store.shown_folder)
+        ops = set(self._index.ops if store.own_ops is False else ()).union(*self._grids.values())
+        self._resolver = Resolver(self._index, sorted(ops))
+        self._shows_all = shows_all
+
+    def _standings_of(self, some: Sequence[Finding]) -> dict[str, Standing]:
+        findings = Findings("", some)
+        found = standings(findings, self._grids)
+        if len(found) == len(some):
+            return found
+        others = [target for target in self._store.targets() if target not in self._grids]
+        return standings(findings, self._grids | self._store.grids(others))
+
+    def answer(self, question: str) -> list[str]:
+        text = pasted.unwrapped(question[-_MAX_TEXT:])
+        if finding := self._findings.by_id.get(text.lower()):
+            standing = self._standings_of([finding]).get(finding.id)
+            return list(finding_text.in_full(finding, standing, self._findings.script(finding)))
+        parts = list(self._about_message(text)) if " " in text and len(text) > 20 else []
+        if not parts and (meaning := self._resolver.meaning(text)):
+            parts = [list(self._about(meaning))]
+        if not parts:
+            raise self._unknown(text)
+        return [line for part in parts for line in ("", *part)][1:]
+
+    def _unknown(self, text: str) -> UsageError:
+        overloads = next(pasted.names_in(text))
+        if foreign := [name for name in overloads if not name.lower().startswith("aten::")]:
+            return UsageError(f"{foreign[0]} is not one of torch's own ops. {_HOW_TO_CHECK}")
+        if overloads or len(text.split()) <= 3:
+            return self._resolver.unknown("name", overloads[0] if overloads else text)
+        return UsageError(
+            "this text names no op of torch, and is no message that a finding raises; "
+            "give the name of the op that the traceback ends in"
+        )
+
+    def _about_message(self, text: str) -> Iterator[list[str]]:
+        raising = [f for f in self._findings if any(e.lower() in text.lower() for e in f.errors)]
+        meanings = self._meanings_in(text)
+        ops = {op for meaning in meanings for op in meaning.ops}
+        lines = [f"torch refuses this. {refusal(code)}" for code in pasted.refusals_in(text)]
+        if raising:
+            found = self._standings_of(raising)
+            raising = [f for f in raising if f.id in found]
+            own = [f for f in raising if ops.intersection(found[f.id].ops)]
+            # Such a message may come from another op than one that the text happens to name.
+            meanings = meanings if own or "::" in text else []
+            lines.append("If a plain loop works, this message can come from:")
+            for finding in own or raising:
+                lines += finding_text.in_brief(finding, found[finding.id])
+        if lines:
+            yield lines
+        yield from (list(self._about(meaning)) for meaning in meanings[:_MAX_MEANINGS])
+
+    def _meanings_in(self, text: str) -> list[Meaning]:
+        for names in pasted.names_in(text):
+            meanings = dict.fromkeys(filter(None, map(self._resolver.meaning, names)))
+            if meanings or any("::" in name for name in names):
+                return list(meanings)
+        return []
+
+    def _about(self, meaning: Meaning) -> Iterator[str]:
+        yield from self._support(meaning)
+        name, ops = meaning.name, meaning.ops
+        if not ops:
+            yield f"{name}: no op of the sweep calls it, so nothing is known. {_HOW_TO_CHECK}"
+        elif meaning.is_indirect and len(ops) > _MAX_INDIRECT_OPS:
+            yield f"{name} is reached by {plural(len(ops), 'op')}: {listed(ops, 6)}."
+            yield "Look one of them up, or run them all with `vmap-conformance run --reaching`."
+        else:
+            record = Record(ops, self._grids, self._findings)
+            yield self._headline(name, record)
+            yield from self._faults(record)
+            yield from self._limits(record)
+            yield f"In {' In '.join(self._releases(record))}"
+            yield f"{'Reached by' if meaning.is_indirect else 'Swept as'}: {listed(ops, 6)}."
+
+    def _support(self, meaning: Meaning) -> Iterator[str]:
+        support = self._index.support
+        for kind, text in SUPPORT.items():
+            if names := [name for name in meaning.overloads if support.get(name) == kind]:
+                yield f"{listed(names, 4)}: in torch {self._index.torch}, {text}."
+
+    def _headline(self, name: str, record: Record) -> str:
+        safety, with_rules = record.safety(self._target), record.safety(self._with_rules)
+        line = f"{name}: ordinary use {safety} in torch {self._target.torch}"
+        if safety in (Safety.WRONG, Safety.RAISES):
+            checks = record.checks_by_safety(self._target)
+            line += f", under {listed(checks[safety], 5)}"
+            if safe := [check for check in EVERYDAY_CHECKS if check in checks[Safety.SAFE]]:
+                line += f". It is safe under {listed(safe)}"
+        if with_rules not in (safety, Safety.NOT_RECORDED):
+            line += f". With batch_rules it {with_rules}"
+        return f"{line}."
+
+    def _faults(self, record: Record) -> Iterator[str]:
+        here = record.causes(self._target)
+        ordinary = [finding for finding in here if finding.ordinary]
+        for finding in ordinary:
+            yield from finding_text.in_brief(finding, record.standings[finding.id])
+        for op, check, verdict in record.unexplained(self._target):
+            yield f"  - {op} under {check}: {verdict}, of unknown cause."
+        others = [self._findings.by_id[id] for id in record.standings]
+        yield from self._list("Corner cases:", [f for f in here if not f.ordinary], record)
+        yield from self._list("Elsewhere:", [f for f in others if f not in here], record)
+
+    def _list(self, title: str, findings: Sequence[Finding], record: Record) -> Iterator[str]:
+        shown = findings if self._shows_all else findings[:_MAX_CORNERS]
+        yield from [title] * bool(shown)
+        for finding in shown:
+            yield from finding_text.in_brief(finding, record.standings[finding.id])
+        if left := len(findings) - len(shown):
+            yield f"  and {left} more, which --all shows."
+
+    def _limits(self, record: Record) -> Iterator[str]:
+        def reasons(status: Status) -> tuple[dict[str, list[str]], list[str]]:
+            """Those of stock torch with their checks, and the ones that the rules remove."""
+            stock = record.checks_by_reason(self._target, status)
+            left = record.checks_by_reason(self._with_rules, status)
+            has_rules = self._with_rules in self._grids
+            return stock, [code for code in stock if has_rules and code not in left]
+
+        refused, lifted = reasons(Status.UNSUPPORTED)
+        if record.is_random(self._target):
+            yield 'Where it draws random numbers, vmap needs `randomness="different"` or `"same"`.'
+            if "vmap" not in refused.get("randomness", ["vmap"]):
+                del refused["randomness"]  # only `hessian`, which takes no such argument
+        for code, checks in refused.items():
+            rules = " batch_rules lifts this." * (code in lifted)
+            yield f"Some calls are refused under {listed(checks, 4)}. {refusal(code)}{rules}"
+        slow, sped_up = reasons(Status.FALLBACK)
+        if slow:
+            which = "that" if len(sped_up) == len(slow) else listed(sped_up, 3)
+            rules = f" batch_rules vectorises {which}." * bool(sped_up)
+            yield f"Slow: vmap falls back to a loop for {listed(list(slow), 3)}.{rules}"
+        if record.safety(self._target) is Safety.UNTESTED:
+            gaps = listed(list(reasons(Status.UNTESTED)[0]), 3)
+            yield f"Nothing was compared ({gaps}). {_HOW_TO_CHECK}"
+        notes = (note for op in record.ops for note in self._notes.on_op(op).values())
+        yield from (f"Note: {note}" for note in dict.fromkeys(notes))
+
+    def _releases(self, record: Record) -> Iterator[str]:
+        def state(target: Target) -> str:
+            stock, with_rules = (record.safety(replace(target, rules=on)) for on in (False, True))
+            is_partial = stock is not Safety.NOT_RECORDED and not record.is_complete(target)
+            text = " (a smaller sweep)" * is_partial + f": {_BRIEFLY[stock]}"
+            if with_rules is Safety.NOT_RECORDED:
+                return text
+            return (
+                f"{text}, with batch_rules {'too' if with_rules is stock else _BRIEFLY[with_rules]}"
+            )
+
+        targets = [t for t in self._grids if replace(t, torch=self._target.torch) == self._target]
+        for text, alike in groupby(targets, state):
+            yield f"{listed([target.torch for target in alike])}{text}."

@@ -1,0 +1,95 @@
+"""What the expect files say of a few ops, as an answer to "is it safe?"."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+
+from vmap_conformance.records.check_names import DEFAULT_CHECKS, in_order
+from vmap_conformance.records.findings import Finding, Findings
+from vmap_conformance.records.result import Grid, Status, Verdict
+from vmap_conformance.records.standings import Standing, standings
+from vmap_conformance.records.target import Target
+
+# A refusal under any other check is of an unusual call, or of a mode that few programs use.
+EVERYDAY_CHECKS = ("vmap", "grad", "vmap_grad")
+_ABOUT_UNUSUAL_CALLS = ("vmap_empty", "vmap_errors", "vmap_dtypes", "vmap_values", "vmap_strides")
+
+
+class Safety(StrEnum):
+    """Of ordinary use, worst first."""
+
+    WRONG = "can be silently wrong"
+    RAISES = "can raise"
+    REFUSED = "is right, but some calls are refused"
+    SAFE = "is safe"
+    UNTESTED = "could not be tested"
+    NOT_RECORDED = "is not recorded"
+
+
+@dataclass(frozen=True)
+class Record:
+    """All that is recorded of some ops."""
+
+    ops: Sequence[str]
+    grids: Mapping[Target, Grid]
+    findings: Findings
+
+    @cached_property
+    def standings(self) -> dict[str, Standing]:
+        return standings(self.findings, self.grids, self.ops)
+
+    def results(self, target: Target) -> Iterator[tuple[str, str, Verdict]]:
+        for op in self.ops:
+            for check, verdict in self.grids.get(target, {}).get(op, {}).items():
+                yield op, check, verdict
+
+    def is_complete(self, target: Target) -> bool:
+        return {check for _, check, _ in self.results(target)} >= set(DEFAULT_CHECKS)
+
+    def is_random(self, target: Target) -> bool:
+        statuses = {v.status for _, check, v in self.results(target) if check == "vmap_random"}
+        return bool(statuses - {Status.UNTESTED})
+
+    def safety(self, target: Target) -> Safety:
+        checks = self.checks_by_safety(target)
+        return next((safety for safety in Safety if checks[safety]), Safety.NOT_RECORDED)
+
+    def checks_by_safety(self, target: Target) -> dict[Safety, list[str]]:
+        """Each check under the worst that any of the ops shows in it."""
+        found = defaultdict(set)
+        for op, check, verdict in self.results(target):
+            found[check].add(self._safety_of(target, op, check, verdict))
+        worst = {check: min(found[check], key=list(Safety).index) for check in in_order(found)}
+        return {safety: [check for check in worst if worst[check] is safety] for safety in Safety}
+
+    def _safety_of(self, target: Target, op: str, check: str, verdict: Verdict) -> Safety:
+        causes = self.findings.behind(op, check, verdict, target.dtype)
+        # A fault of unknown cause counts as ordinary, since nothing says that it is rare.
+        if verdict.status.is_fault and (not causes or causes[0].ordinary):
+            is_loud = verdict.status in (Status.ERROR, Status.TIMEOUT)
+            return Safety.RAISES if is_loud else Safety.WRONG
+        if verdict.status is Status.UNSUPPORTED and check in EVERYDAY_CHECKS:
+            return Safety.REFUSED
+        return Safety.UNTESTED if verdict.status is Status.UNTESTED else Safety.SAFE
+
+    def causes(self, target: Target) -> list[Finding]:
+        """Those that the target has."""
+        by_id = self.findings.by_id
+        return [by_id[id] for id, its in self.standings.items() if its.results.get(target)]
+
+    def unexplained(self, target: Target) -> Iterator[tuple[str, str, Verdict]]:
+        for op, check, verdict in self.results(target):
+            causes = self.findings.behind(op, check, verdict, target.dtype)
+            if verdict.status.is_fault and not causes:
+                yield op, check, verdict
+
+    def checks_by_reason(self, target: Target, status: Status) -> dict[str, list[str]]:
+        """The refusals, fallbacks or gaps that usual calls meet."""
+        checks = defaultdict(list)
+        for _, check, verdict in self.results(target):
+            if verdict.status is status and check not in _ABOUT_UNUSUAL_CALLS:
+                for code in verdict.reason.split():
+                    checks[code].append(check)
+        return {code: in_order(names) for code, names in checks.items()}
