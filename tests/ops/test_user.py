@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import count
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -50,6 +51,20 @@ def test_a_tensor_out_of_reach_is_an_error():
 def test_a_function_that_is_not_repeatable_is_an_error(draw):
     with pytest.raises(ValueError, match="is not repeatable"):
         check(lambda x: x * draw(), (X,))
+
+
+def test_a_numpy_generator_is_left_as_it_was():
+    generator = numpy.random.default_rng(0)
+    with pytest.raises(ValueError, match="is not repeatable"):
+        check(lambda x: x * generator.random(), (X,))
+    assert generator.random() == numpy.random.default_rng(0).random()
+
+
+def test_unused_buffers_change_nothing():
+    module = nn.Linear(4, 3)
+    for name in "abc":
+        module.register_buffer(name, torch.rand(2))
+    assert statuses(module, (X,), "vmap") == {"pass"}
 
 
 class Locked(nn.Linear):

@@ -59,7 +59,8 @@ class Verifier:
             except _NeedsWarmUp:
                 yield None
 
-        if answer := last_answer(answers, (lanes.Lane(), [])):
+        nothing: tuple[lanes.Lane, list[str]] | None = lanes.Lane(), []
+        if answer := last_answer(answers, nothing):
             return answer
         self._warm_up()
         return self._lane(call, choice, looks_inside)

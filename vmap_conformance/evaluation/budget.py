@@ -19,7 +19,7 @@ from vmap_conformance.samples.sample import Sample
 _PER_KERNEL = 10_000
 _PRODUCTS_PER_ELEMENT = 50
 SMALL = 600_000  # work of one plain call up to which a function gets every case
-BUDGET = 600_000_000  # for one call of `check`
+BUDGET = 500_000_000  # for one call of `check`
 _SHARES = {"vmap": 3, "vmap_grad": 3, "vmap_empty": 0.3, "vmap_errors": 0.3, "vmap_dtypes": 0.3}
 # The work of a case on one lane, in plain calls, by the order of its derivative.
 _WEIGHTS = (1, 4, 20, 100)

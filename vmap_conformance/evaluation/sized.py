@@ -3,6 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from vmap_conformance.checks.case import Case, Trial
@@ -52,7 +53,7 @@ class SizedEvaluator(Evaluator):
             self.pools = [self._lean]
 
     def _cases(self, check: str, pool: Pool) -> Iterator[Case | Pin]:
-        cases = list(check_named(check).cases(pool))
+        cases = [*map(_reaching_its_outputs, check_named(check).cases(pool))]
         if pool is self._lean:
             chosen = self._budget.choose(check, cases)
             self.left_out[check], cases = len(cases) - len(chosen), chosen
@@ -75,3 +76,12 @@ class SizedEvaluator(Evaluator):
 
     def _prepared(self, trial: Trial, loops: Loops) -> tuple[Trial, References]:
         return with_excerpt(trial) if is_large(trial.case) else super()._prepared(trial, loops)
+
+
+def _reaching_its_outputs(case: Case) -> Case:
+    """A part of a module's state may be unused, and vmap misplaces an output that has no lanes."""
+    state = set(case.sample.state)
+    layouts = (
+        replace(x, out_dim=0) if x.out_dim and set(x.batched) < state else x for x in case.layouts
+    )
+    return replace(case, layouts=tuple(layouts)) if state else case

@@ -5,13 +5,15 @@ from a `Generator`. The harness calls it hundreds of times, and each call must s
 """
 
 import copy
+import inspect
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import ModuleType
 from typing import Any
 
+import numpy
 import torch
 from torch import Generator, Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -30,6 +32,9 @@ class Surroundings:
         self._tensors: dict[int, tuple[Tensor, Tensor]] = {}  # each with a copy of its values
         self._generators: dict[int, tuple[Generator, Tensor]] = {}  # each with its state
         self._containers: dict[int, tuple[Any, Any]] = {}  # each with a shallow copy
+        self._foreign: dict[
+            int, tuple[Any, Any]
+        ] = {}  # NumPy's bit generators, each with its state
         self._made: dict[int, Tensor] = {}  # by the call itself, or given to it
 
     def __enter__(self) -> "Surroundings":
@@ -37,6 +42,9 @@ class Surroundings:
 
     def __exit__(self, *exception: object) -> None:
         self.restore()
+        # Only now: between calls they must run on, or their draws would pass for constants.
+        for generator, state in self._foreign.values():
+            generator.state = state
 
     @property
     def generators(self) -> tuple[Generator, ...]:
@@ -91,7 +99,18 @@ class Surroundings:
         ):
             self._tensors[id(value)] = value, value.detach().clone()
 
+    def _note_foreign(self, value: Any) -> None:
+        if isinstance(value, numpy.random.Generator):
+            bits = value.bit_generator
+            self._foreign.setdefault(id(bits), (bits, bits.state))
+
     def _note_object(self, value: Any) -> None:
+        self._note_foreign(value)
+        if inspect.isfunction(value):
+            with suppress(ValueError):  # a variable of its closure is not yet bound
+                names = inspect.getclosurevars(value)
+                for each in (*names.nonlocals.values(), *names.globals.values()):
+                    self._note_foreign(each)
         if isinstance(value, partial):
             for part in (value.func, *value.args, *value.keywords.values()):
                 self._note_object(part)
@@ -108,6 +127,7 @@ class Surroundings:
             self._note_attributes(value)
 
     def _note_attributes(self, value: Any, depth: int = _SEARCH_DEPTH) -> None:
+        self._note_foreign(value)
         container = value if isinstance(value, _CONTAINERS) else getattr(value, "__dict__", None)
         if not depth or not isinstance(container, _CONTAINERS) or id(container) in self._containers:
             return
