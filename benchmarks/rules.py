@@ -25,7 +25,7 @@ from benchmarks.rule_cases import ORDINARY, Case, families
 from tests.batch_rules.zoo import MODELS, USES, Problem, status
 from vmap_conformance.transforms import forms
 
-TURNS = 7
+TURNS = 5
 SIZES = {"256 small lanes": (256, 16), "16 large lanes": (16, 256)}
 
 

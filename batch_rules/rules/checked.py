@@ -53,7 +53,8 @@ def _is_an_outer_product(x: Tensor, u: Tensor, v: Tensor, *_: Any) -> bool:
 def _has_a_class_for_each_row(x: Tensor, target: Tensor, weight: Tensor | None, *_: Any) -> bool:
     classes = int(x.dim() > 1)
     return (
-        target.dtype is torch.long
+        x.is_floating_point()
+        and target.dtype is torch.long
         and target.shape == x.shape[:classes] + x.shape[classes + 1 :]
         and has_one_dtype(x, weight)
         and has_shape([x.shape[classes]], weight)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from batch_rules import internals
-from batch_rules.conditions import always, has_lanes
+from batch_rules.conditions import always
 from batch_rules.registry import precedes
 
 
@@ -17,7 +17,7 @@ def native_dropout(stock: Callable[..., tuple], x: Tensor, *options: Any) -> tup
     return output, mask.bool()
 
 
-@precedes("aten::_sample_dirichlet", when=lambda x, _: has_lanes(x) and not x.dim())
+@precedes("aten::_sample_dirichlet", when=lambda x, _: not x.dim() and internals.is_under_vmap())
 def sample_dirichlet(stock: Callable[..., Tensor], x: Tensor, generator: Any) -> Tensor:
     """torch's rule normalises over the last dim of the batch, which for 0-d lanes is the lanes."""
     return stock(x[None], generator)[0]

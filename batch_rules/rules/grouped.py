@@ -20,28 +20,29 @@ def _in_forward_mode() -> bool:
     return "forward" in internals.derivative_modes()
 
 
-def _has_ordered_groups(a: Tensor, b: Tensor, offs: Tensor | None, *_: Any) -> bool:
-    if not (has_lanes(a, b, offs) or _in_forward_mode()):
-        return False
-    if offs is None or not internals.can_read_values():
+def _are_ordered(ends: Tensor) -> bool:
+    if not internals.can_read_values():
         return True
-    return len(offs) > 0 and internals.holds(lambda: (offs[0] >= 0) & (offs.diff() >= 0).all())
+    return len(ends) > 0 and internals.holds(lambda: (ends[0] >= 0) & (ends.diff() >= 0).all())
 
 
-@precedes("aten::_grouped_mm", when=_has_ordered_groups)
+@precedes("aten::_grouped_mm", when=lambda *args: has_lanes(*args) or _in_forward_mode())
 def grouped_mm(stock: Callable[..., Tensor], a: Tensor, *rest: Any) -> Tensor:
     """One plain product for each group. Beyond the last offset it gives 0, not garbage."""
     b, offs, *options = rest
     if offs is None:
         return torch.stack([x @ y for x, y in zip(a.unbind(), b.unbind())])
-    if internals.can_read_values() and not has_lanes(offs):
+    is_ordered = _are_ordered(offs)
+    if is_ordered and internals.can_read_values() and not has_lanes(offs):
         return _by_slices(a, b, internals.as_list(offs))
     # Masks multiply the work by the number of groups, but have every derivative.
     is_small = a.numel() + b.numel() <= 4 * LARGE
-    if _in_forward_mode() or (is_small and internals.derivative_modes()):
+    if is_ordered and (_in_forward_mode() or (is_small and internals.derivative_modes())):
         return _by_masks(a, b, offs)
     if internals.is_vmap_innermost():
-        output = on_batches(_by_the_kernel, [a, b, offs], broadcasts=True)
+        output = on_batches(
+            _by_the_kernel if is_ordered else _in_turns, [a, b, offs], broadcasts=True
+        )
         if output is not None:
             return output
     return stock(a, b, offs, *options)
@@ -79,16 +80,19 @@ def _by_masks(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return torch.stack([a.where(rows.mT, 0) @ b.where(rows, 0) for rows in members(len(b))])
 
 
+def _in_turns(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    return in_turns(torch._grouped_mm, _with_aligned_rows(a), _with_aligned_rows(b), ends)
+
+
 def _by_the_kernel(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """Where the lanes share their experts, all rows are sorted by expert and take one call."""
-    kernel = torch.ops.aten._grouped_mm
     if not (a.dim() == 3 and b.dim() == 4 and len(b) == 1 < len(a)) or is_differentiated(a, b):
-        return in_turns(kernel, _with_aligned_rows(a), _with_aligned_rows(b), ends)
+        return _in_turns(a, b, ends)
     places = torch.arange(a.shape[1], dtype=ends.dtype, device=a.device)
     experts = (places[:, None] >= ends[:, None]).sum(2).expand(a.shape[:2])
     order = experts.flatten().argsort(stable=True)
     totals = ends.clamp(max=a.shape[1]).expand(len(a), -1).sum(0).int()
-    products = kernel(_with_aligned_rows(a.flatten(0, 1)[order]), b[0], totals)
+    products = torch._grouped_mm(_with_aligned_rows(a.flatten(0, 1)[order]), b[0], totals)
     return products[order.argsort()].unflatten(0, a.shape[:2])
 
 

@@ -1,6 +1,7 @@
 """Reading and writing at indices."""
 
 from collections.abc import Callable
+from itertools import dropwhile
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from batch_rules.conditions import (
     has_one_dtype,
     has_shape,
     is_large,
+    is_shared,
     shares_much,
     unless,
 )
@@ -147,9 +149,33 @@ def index_put(stock: Stock, x: Tensor, indices: list[Tensor], values: Tensor, *_
     return x.masked_fill(_spread(indices[0], x), values)
 
 
-@wraps("aten::index_put_", when=_fills_at_a_mask)
-def index_put_(stock: Stock, x: Tensor, indices: list[Tensor], values: Tensor, *_: Any) -> Tensor:
-    return x.masked_fill_(_spread(indices[0], x), values)
+def _skips_leading_dims(x: Tensor, indices: list[Any], *_: Any) -> bool:
+    """As in `x[:, index] = values`, which is also what an inner vmap makes of `x[index]`."""
+    used = list(dropwhile(lambda index: index is None, indices))
+    are_numbers = all(
+        index is not None and index.dtype in (torch.long, torch.int) for index in used
+    )
+    return len(used) < len(indices) and are_numbers and not all(map(is_shared, used))
+
+
+@wraps(
+    *("aten::index_put_", "aten::_index_put_impl_"),
+    when=lambda *args: _fills_at_a_mask(*args[:4]) or _skips_leading_dims(*args),
+    skips_probe=_skips_leading_dims,
+)
+def index_put_(stock: Stock, x: Tensor, indices: list[Any], values: Tensor, *rest: Any) -> Tensor:
+    """The lanes' own index moves the indexed dims to the front, but torch leaves the values."""
+    if not _skips_leading_dims(x, indices):
+        return x.masked_fill_(_spread(indices[0], x), values)
+    used = [index for index in indices if index is not None]
+    skipped = list(range(len(indices) - len(used)))
+    chosen = torch.broadcast_shapes(*(index.shape for index in used))
+    shape = *x.shape[: len(skipped)], *chosen, *x.shape[len(indices) :]
+    while values.dim() > len(shape) and len(values) == 1:  # which assignment allows
+        values = values[0]
+    values = values.expand(shape).movedim(skipped, [d + len(chosen) for d in skipped])
+    stock(x.movedim(skipped, [d + len(used) for d in skipped]), used, values, *rest)
+    return x
 
 
 @precedes(

@@ -60,7 +60,9 @@ class _Padded(Tensor):
 def _is_a_padded_batch(x: Tensor, mask: Tensor, *_: Any) -> bool:
     is_transformed = internals.is_under_vmap() or bool(internals.derivative_modes())
     is_valid = x.dim() == 3 and mask.dtype is torch.bool and mask.shape == x.shape[:2]
-    return is_transformed and is_valid and not isinstance(x, _Padded)
+    return (
+        is_transformed and is_valid and not (isinstance(x, _Padded) or internals.is_autocast_on())
+    )
 
 
 def _has_padding_last(is_kept: Tensor) -> Tensor:

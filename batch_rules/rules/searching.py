@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from batch_rules.conditions import (
+    has_lanes,
+    has_one_dtype,
     is_large,
-    unless,
+    is_shared,
 )
 from batch_rules.registry import decomposes
 
@@ -71,13 +73,12 @@ def searchsorted(sequence: Tensor, self: float, *options: Any) -> Tensor:
     return found[0]
 
 
-def _compares_with_a_few(elements: Tensor, test_elements: Tensor, *_: Any) -> bool:
-    """torch's decomposition then compares all pairs, through a view of the elements."""
-    is_few = test_elements.dim() == 1 and 0 < len(test_elements) < 10
-    return is_few and elements.dtype is test_elements.dtype and elements.is_contiguous()
-
-
-@decomposes("aten::isin.Tensor_Tensor", repairs=True, when=unless(_compares_with_a_few))
+@decomposes(
+    "aten::isin.Tensor_Tensor",
+    repairs=True,
+    when=lambda elements, tests, *_: has_lanes(tests) or not has_one_dtype(elements, tests),
+    loops_when=lambda elements, tests, *_: is_large(elements, tests) and not is_shared(tests),
+)
 def isin(elements: Tensor, test_elements: Tensor, assume_unique: bool, invert: bool) -> Tensor:
     if not test_elements.numel():
         return torch.full_like(elements, invert, dtype=torch.bool)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batch_rules import internals
-from batch_rules.conditions import LARGE, has_lanes, is_differentiated, is_shared
+from batch_rules.conditions import LARGE, has_lanes, has_one_dtype, is_differentiated, is_shared
 from batch_rules.lanes import in_parts, on_batches
 from batch_rules.registry import precedes
 from batch_rules.shapes import eager
@@ -65,9 +65,19 @@ def _is_inference(*args: Any) -> bool:
     return internals.is_vmap_innermost() and not is_differentiated(*args)
 
 
-def _is_large_inference(x: Tensor, *args: Any) -> bool:
-    """The fused kernel then holds the hidden activations of one lane at a time, not of all."""
-    return x.numel() > LARGE and _is_inference(x, *args)
+def _needs_the_kernel(x: Tensor, *args: Any, mask: Tensor | None) -> bool:
+    """For a large lane, since it holds the hidden activations of only one at a time.
+
+    Also for an ensemble with mixed dtypes or NaNs, which the parts would treat in another way.
+    """
+    if not _is_inference(x, *args):
+        return False
+    tensors = [each for each in args if isinstance(each, Tensor) and each is not mask]
+    if x.numel() > LARGE or not has_one_dtype(x, *tensors):
+        return True
+    if all(map(is_shared, tensors)) or not internals.can_read_values():
+        return False
+    return not internals.holds(lambda: sum((each.sum() for each in tensors), x.sum()).isfinite())
 
 
 def _fused_for_many_lanes(name: str, args: Sequence[Any], inputs: int, mask_at: int) -> Any:
@@ -89,7 +99,7 @@ def _fused_for_many_lanes(name: str, args: Sequence[Any], inputs: int, mask_at: 
 @precedes(
     _ATTENTION,
     when=lambda *args: _can_be_taken_apart(args[9], args),
-    loops_when=_is_large_inference,
+    loops_when=lambda *args: _needs_the_kernel(*args, mask=args[9]),
 )
 def multi_head_attention(stock: Stock, *args: Any) -> tuple[Tensor, Tensor | None]:
     if (fused := _fused_for_many_lanes(_ATTENTION, args, 3, 9)) is not None:
@@ -104,7 +114,7 @@ def multi_head_attention(stock: Stock, *args: Any) -> tuple[Tensor, Tensor | Non
 @precedes(
     _ENCODER_LAYER,
     when=lambda *args: _can_be_taken_apart(args[-2], args),
-    loops_when=_is_large_inference,
+    loops_when=lambda *args: _needs_the_kernel(*args, mask=args[-2]),
 )
 def encoder_layer(stock: Stock, x: Tensor, *args: Any) -> Tensor:
     if (fused := _fused_for_many_lanes(_ENCODER_LAYER, (x, *args), 1, len(args) - 1)) is not None:
@@ -123,4 +133,4 @@ def encoder_layer(stock: Stock, x: Tensor, *args: Any) -> Tensor:
             x = x + block(F.layer_norm(x, (width,), weight, bias, eps))
         else:
             x = F.layer_norm(x + block(x), (width,), weight, bias, eps)
-    return x
+    return x.contiguous()

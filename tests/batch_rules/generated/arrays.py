@@ -199,8 +199,11 @@ def at_flat_indices(g, name):
     return (x, index, g.real(*index.shape), True) if name.startswith("put") else (x, index)
 
 
-@generates("index_put index_put_")
-def fill_at_a_mask(g, name):
+@generates("index_put index_put_ _index_put_impl_")
+def index_put(g, name):
+    if name != "index_put" and g.flag():
+        values = g.real(*g.broadcasting_to([3, 2, 2]))
+        return g.real(3, 4, 2), [None, g.distinct(4, 2)], values, g.flag()
     shape = g.shape(2, 1, least=1)
     value = g.one_of(g.real(), g.real().float())
     return g.real(*shape), [g.mask(*shape[: g.one_of(1, 0)])], value
