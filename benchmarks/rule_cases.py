@@ -116,7 +116,7 @@ ORDINARY: dict[str, Callable[[], Case]] = {
         attend, [rand(2, 4, 4096, 64)], rand(64, 2, 4, 1, 64)
     ),
     "50,000 x 768 embedding, new shapes": lambda: with_new_shapes(
-        partial(F.embedding, weight=rand(50_000, 768)), randint(50_000, (8, 16))
+        partial(F.embedding, weight=rand(50_000, 768)), randint(50_000, (8, 16, 16))
     ),
     "`lu_solve`, shared 400 x 400 factor": lambda: sharing(
         torch.linalg.lu_solve, list(torch.linalg.lu_factor(regular(400))), rand(64, 400, 1)

@@ -8,9 +8,7 @@ from torch import Tensor
 
 from batch_rules.conditions import (
     has_lanes,
-    has_one_dtype,
     is_large,
-    is_shared,
 )
 from batch_rules.registry import decomposes
 
@@ -76,8 +74,9 @@ def searchsorted(sequence: Tensor, self: float, *options: Any) -> Tensor:
 @decomposes(
     "aten::isin.Tensor_Tensor",
     repairs=True,
-    when=lambda elements, tests, *_: has_lanes(tests) or not has_one_dtype(elements, tests),
-    loops_when=lambda elements, tests, *_: is_large(elements, tests) and not is_shared(tests),
+    loops_when=lambda elements, tests, *_: (
+        is_large(elements) or (is_large(tests) and has_lanes(tests))
+    ),
 )
 def isin(elements: Tensor, test_elements: Tensor, assume_unique: bool, invert: bool) -> Tensor:
     if not test_elements.numel():
