@@ -102,7 +102,7 @@ def layer_norm_backward(stock: Stock, grad: Tensor, input: Tensor, *rest: Any) -
 
 @wraps(
     "aten::native_batch_norm_backward",
-    when=lambda *args: args[7] and _is_weight_gradient_differentiated(*args[1:3], args[-1]),
+    when=lambda *args: args[7] and _is_weight_gradient_differentiated(args[1], args[2], args[-1]),
     skips_probe=always,
 )
 def batch_norm_backward(stock: Stock, grad: Tensor, input: Tensor, *rest: Any) -> tuple:
