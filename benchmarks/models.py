@@ -22,7 +22,7 @@ import batch_rules
 from tests.models.architectures import ARCHITECTURES
 from tests.models.workloads import WORKLOADS, verdicts
 
-TURNS = 5
+TURNS = 3
 
 
 def row(*cells: object) -> None:
@@ -110,7 +110,7 @@ class Classifier:
 
 def speed() -> None:
     header("Samples", "Tokens", "`batch_rules.vmap`", "loop", "Opacus")
-    for samples, length in [(32, 16), (32, 64)]:
+    for samples, length in [(16, 16), (16, 64)]:
         ours, theirs = Classifier(samples, length), Classifier(samples, length)
         hooked = GradSampleModule(theirs.model, loss_reduction="sum")
         contenders = {"ours": ours.vectorised, "loop": ours.looped}
