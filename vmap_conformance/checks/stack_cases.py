@@ -8,10 +8,8 @@ from itertools import chain
 from vmap_conformance.batching.layout import plain_layout
 from vmap_conformance.batching.spread import place
 from vmap_conformance.checks.case import Case
-from vmap_conformance.checks.derivative_cases import (  # noqa: F401
-    MAX_WHOLE,
+from vmap_conformance.checks.derivative_cases import (
     batched_and_differentiated,
-    can_be_whole,
     differentiated,
     in_odd_forms,
 )

@@ -6,6 +6,7 @@ from torch import Tensor
 from vmap_conformance.internals.pytree import tree_map
 from vmap_conformance.judge.compare import entries
 from vmap_conformance.judge.dispute import Dispute
+from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.tensors import identical, is_inexact
 
 _MARGIN = 3  # in lengths of the tensor
@@ -21,6 +22,8 @@ def is_overflow_in_its_own_lane(dispute: Dispute) -> Tensor | bool:
     # Where the largest finite value reaches the result, the rest of its lane is lost in rounding.
     own = _own_lane(dispute)
     reach = min(abs(special.value), float(dispute.want[own].abs().nan_to_num(torch.inf).max()))
+    if Trait.NEEDS_GENERIC_VALUES in dispute.sample.op.traits:
+        reach = abs(special.value)  # a factorisation loses its small singular values to it
     eps = torch.finfo(dispute.trial.precision).eps
     is_absorbed = (dispute.gap <= eps * reach) & isinstance(special.value, float)
     return own & (overflows | is_absorbed)
