@@ -44,6 +44,14 @@ class Stack:
         first = next((i for i, name in enumerate(self.names) if name in _MODES), len(self.names))
         return "vmap" in self.names[first:]
 
+    @property
+    def is_curved(self) -> bool:
+        """Whether to bend the op's outputs, so that its backward is differentiated in turn.
+
+        The stacks of two Jacobians do without: they ask for the Hessian of the op itself.
+        """
+        return len(self.modes) > (2 if JACOBIANS.issuperset(self.names) else 1)
+
     def build(self, case: Case, setting: Setting) -> Trial:
         builder = _Builder(self, case, setting)
         for name in reversed(self.names):
@@ -193,7 +201,7 @@ class _Builder:
             self._move_along_directions()
         if not case.sample.has_finite_outputs:
             self._wrap(Step.shared(forms.finite_part))
-        if len(self._stack.modes) > 2:
+        if self._stack.is_curved:
             self._wrap(Step.shared(forms.curved, scale=case.output_scale or 1.0))
         innermost = next(name for name in reversed(self._stack.names) if name in _MODES)
         is_scalar = innermost in ("grad", "backward") and not self._outer_layouts

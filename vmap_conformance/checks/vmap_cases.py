@@ -56,10 +56,10 @@ def nested(pool: Pool) -> Iterator[Case]:
     for sample in pool.derived:
         if sample.derivation in ODD_FORMS and sample not in samples:
             everything = subsets(sample)[0]
-            inner = place(sample, everything)
+            layout = place(sample, everything)
             if sample.derivation == "rank":
-                inner = kinds.as_many_lanes_as_rows(sample, inner) or inner
-            yield Case(sample, (place(sample, everything, size=2), inner))
+                layout = kinds.as_many_lanes_as_rows(sample, layout) or layout
+            yield Case(sample, (place(sample, everything, size=2), layout))
 
 
 def of_other_form(corners: Iterable[Sample]) -> list[Sample]:

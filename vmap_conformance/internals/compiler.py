@@ -49,7 +49,7 @@ def compiles(call: Any) -> bool:
             call()
     finally:
         # cProfile is no callable, and must be switched on again by its own method.
-        profiler.enable() if hasattr(profiler, "enable") else sys.setprofile(profiler)
+        getattr(profiler, "enable", lambda: sys.setprofile(profiler))()
     return bool(entries)
 
 

@@ -163,7 +163,7 @@ def only(fn: Fn, masks: Sequence[Any]) -> Fn:
 
 
 def curved(fn: Fn, scale: float) -> Fn:
-    """Bends the outputs, since a linear op has nothing but zeros for a third derivative."""
+    """Bends the outputs, since a linear op has nothing but zeros for a higher derivative."""
     return lambda *args: [scale * (y / scale + 0.5).sin() for y in fn(*args)]
 
 
