@@ -13,15 +13,12 @@ from textwrap import fill
 from types import FrameType
 from typing import Any, NamedTuple
 
-from vmap_conformance.checks.case import Case
-from vmap_conformance.checks.registry import check_named
-from vmap_conformance.evaluation.evaluator import cases_of
 from vmap_conformance.evaluation.session import Session
+from vmap_conformance.indexing.reach import run_each_kind_of_case
 from vmap_conformance.internals import dispatch
 from vmap_conformance.internals.fallbacks import watching_fallbacks
 from vmap_conformance.internals.opinfo_db import without_reseeding
 from vmap_conformance.isolation.sandbox import Sandbox
-from vmap_conformance.judge.answer import ask_transform
 from vmap_conformance.ops.op import NotApplicable
 from vmap_conformance.records.result import Result
 from vmap_conformance.samples.pool import Pool
@@ -153,17 +150,9 @@ def _reach(session: Session, op: str, check: str) -> Reach:
     _watcher.reach = Reach(set(), set())
     with suppress(NotApplicable), watching_fallbacks(), without_reseeding():
         evaluator = session.evaluator(op)
-        pool = evaluator.pools[0]
         if check == _CHECKS[0]:
-            _note_functions(pool, _watcher)
-        seen = set()
-        for case in cases_of(check, pool):
-            if not isinstance(case, Case):
-                continue
-            kind = case.sample, case.layouts[0].batched, case.wrt
-            if kind not in seen:  # the same again in another layout reaches nothing new
-                seen.add(kind)
-                ask_transform(check_named(check).trial(case, evaluator.setting(pool)))
+            _note_functions(evaluator.pools[0], _watcher)
+        run_each_kind_of_case(evaluator, check)
     return _watcher.reach
 
 

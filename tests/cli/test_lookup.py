@@ -64,6 +64,8 @@ def test_the_answer_follows_the_expect_files(cli, tmp_path):
         ("f.GRID_SAMPLE", ["F.grid_sample: ordinary use can be silently wrong", "`in_dims`"]),
         ("nn.LSTM", ["ordinary use can raise", "rnn-writes-in-place", "refused under vmap"]),
         ("LayerNorm", ["nn.LayerNorm: ordinary use can be silently wrong", "hessian"]),
+        ("nn.Linear", ["can give another dtype", "safe under vmap, grad and vmap_grad"]),
+        ("self.weight.cumsum(0)", ["Tensor.cumsum: ordinary use is safe"]),
         ("torch.eye", ["could not be tested"]),
         ("aten::lstm.input", ["vmap has nothing for it", "Swept as: lstm."]),
         ("aten::linear", ["vmap decomposes it"]),
@@ -105,6 +107,7 @@ def test_a_message_can_be_piped_in(cli, monkeypatch):
     ("question", "message"),
     [
         ("F.grid_sampel", "did you mean F.grid_sample"),
+        ("torch.cond", "did you mean torch.linalg.cond"),
         ("nn.LTSM", "did you mean nn.LSTM"),
         ("aten::lstm.inptu", "aten::lstm"),
         ("no batching rule for torchvision::nms. Please file", "not one of torch's own ops"),

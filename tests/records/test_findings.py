@@ -89,6 +89,8 @@ def test_each_repro_fails_on_its_last_line():
         if ending["signal"]:
             return ending["signal"] == signal.SIGSEGV and finding.kind == "memory"
         is_a_slip = ending["error"] in ("NameError", "TypeError", "AttributeError")
+        if finding.kind == "accepts":  # once it is mended, the call itself raises
+            is_a_slip = ending["error"] != "AssertionError"
         if finding.kind == "error" and finding.errors:
             is_a_slip = not any(part in ending.get("message", "") for part in finding.errors)
         return ending["line"] == finding.repro.splitlines()[-1] and not is_a_slip

@@ -44,6 +44,7 @@ def grade(
         left_out=evaluator.left_out[name],
         where="".join(explanation.texts("where")),
         remedies=explanation.texts("remedy"),
+        findings=explanation.texts("finding"),
     )
 
 

@@ -29,11 +29,13 @@ class ReportEntry:
     where: str = ""  # the op, the submodule and the line at which a shortfall first arises
     remedies: tuple[str, ...] = ()
     left_out: int = 0  # cases that the budget had no room for
+    findings: tuple[str, ...] = ()  # the root causes on record that fit, with their workarounds
 
     @property
     def blame(self) -> str:
         lines = [f"  where   {self.where}"] * bool(self.where)
-        return "\n".join([*lines, *(f"  remedy  {remedy}" for remedy in self.remedies)])
+        lines += [f"  remedy  {remedy}" for remedy in self.remedies]
+        return "\n".join([*lines, *(f"  finding {finding}" for finding in self.findings)])
 
     @property
     def remark(self) -> str:

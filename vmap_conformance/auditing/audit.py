@@ -139,7 +139,7 @@ class _Auditor:
             name = name_of(function)
             faults = faults_within_reach(name, args, kwargs, raised, are_rules_on())
             if faults and not is_made_by_a_transform(frames_below()):
-                self.findings.add_exposure(name, _call_site(), faults)
+                self.findings.add_exposure(name, _call_site(), faults, are_rules_on())
 
 
 def _origin(call: TransformCall) -> Hashable:

@@ -1,4 +1,4 @@
-"""The arguments that a fault on record needs. docs/findings.md gives the cause of each.
+"""The arguments that a fault on record needs. The findings give the cause of each.
 
 An op that is not listed here may meet its faults with any arguments, or by its data alone.
 """

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import batch_rules
-from vmap_conformance.blame.record import recorded_name
+from vmap_conformance.blame.record import recorded_causes, recorded_name
 from vmap_conformance.records.check_names import in_order
+from vmap_conformance.records.findings import Finding
 from vmap_conformance.records.result import Status
 from vmap_conformance.text import plural, printable
 
@@ -23,14 +24,19 @@ class Findings:
     disagreements: dict[str, str] = field(default_factory=dict)  # the first at each site
     unverified: list[str] = field(default_factory=list)  # sites at which nothing could be compared
     _faults: dict[str, dict[Status, set[str]]] = field(default_factory=dict)  # checks, by op
+    _causes: dict[str, dict[Finding, None]] = field(default_factory=dict)  # by op
 
-    def add_exposure(self, function: str, site: str, faults: Mapping[Status, set[str]]) -> None:
+    def add_exposure(
+        self, function: str, site: str, faults: Mapping[Status, set[str]], with_rules: bool
+    ) -> None:
         op = recorded_name(function)
         called = function.removeprefix("torch.").removeprefix("Tensor.")
         op = op if op.endswith(called.strip("_")) else called
         self.faulty_ops.setdefault(op, Counter())[site] += 1
         for status, checks in faults.items():
             self._faults.setdefault(op, {}).setdefault(status, set()).update(checks)
+            causes = recorded_causes(function, status, checks, with_rules)
+            self._causes.setdefault(op, {}).update(dict.fromkeys(causes))
 
     def add_verification(self, site: str, is_compared: bool, disagreement: str | None) -> None:
         self.verified = (self.verified or 0) + is_compared
@@ -48,11 +54,12 @@ class Findings:
         if self.faulty_ops:
             lines += [
                 "",
-                "Faults on record within reach (`vmap-conformance explain OP` shows when):",
+                "Faults on record within reach (`vmap-conformance lookup OP` says more):",
             ]
         for op, sites in sorted(self.faulty_ops.items()):
             faults = (f"{s} under {' '.join(in_order(x))}" for s, x in self._faults[op].items())
             lines += [f"  {op} at {', '.join(sites)}", f"      {'; '.join(faults)}"]
+            lines += [f"      {cause.advice}" for cause in self._causes[op]]
         if self.verified is not None:
             lines += ["", *self._verification()]
         return printable("\n".join(lines))

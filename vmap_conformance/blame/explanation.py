@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from vmap_conformance.blame.culprit import Culprit, find_culprit
-from vmap_conformance.blame.remedy import known_remedies, tried_remedies, warm_up
+from vmap_conformance.blame.remedy import known_causes, known_remedies, tried_remedies, warm_up
 from vmap_conformance.checks.case import Case
 from vmap_conformance.evaluation.budget import SMALL, work_of
 from vmap_conformance.evaluation.evaluator import Evaluator
@@ -38,6 +38,7 @@ def _ever_fuller(evaluator: Evaluator, result: Result, tally: Tally) -> Iterator
     blame += [("where", str(culprit.place))] * bool(str(culprit.place))
     checks = [check, *([culprit.alone.check] if culprit.alone else [])]
     blame += [("remedy", text) for text in known_remedies(culprit.place, ruling, checks)]
+    blame += [("finding", cause.advice) for cause in known_causes(culprit.place, ruling, checks)]
     yield Explanation(result, (*blame, *facts))
 
     full = Explanation(result, tuple(facts))

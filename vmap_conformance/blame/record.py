@@ -1,15 +1,19 @@
 """What the shipped expect files say of a torch function."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from functools import cache
 from types import ModuleType
 
 import torch
 
+from vmap_conformance.records.findings import Finding
+from vmap_conformance.records.findings_file import shipped_findings
+from vmap_conformance.records.names import shipped_index
 from vmap_conformance.records.options import Options
 from vmap_conformance.records.result import Key, Status, Verdict, Verdicts
+from vmap_conformance.records.spelling import key_of_glob
 from vmap_conformance.records.store import SHIPPED, Store
 from vmap_conformance.records.target import Target
 
@@ -28,7 +32,29 @@ def recorded_name(function: str) -> str:
     if not function.startswith("torch."):
         return ""
     names = (prefix + each for each in (name, name.strip("_")) for prefix in _NAMESPACES)
-    return next((each for each in names if each in _by_op(installed_target())), "")
+    found = next((each for each in names if each in _by_op(installed_target())), "")
+    return found or _ops_by_spelling().get(key_of_glob(function), "")
+
+
+@cache
+def _ops_by_spelling() -> dict[str, str]:
+    """For aliases, as `acos` for `torch.arccos`."""
+    ops = shipped_index().ops
+    return {key_of_glob(name): _without_variant(op) for op in ops for name in ops[op].spellings}
+
+
+def recorded_causes(
+    function: str, status: Status, checks: Container[str], with_rules: bool = False
+) -> list[Finding]:
+    """The findings behind the function's results of this status under these checks."""
+    found = (
+        finding
+        for key, verdict in recorded(function, installed_target(with_rules)).items()
+        if key.check in checks and verdict.status is status
+        for finding in shipped_findings().behind(*key, verdict)
+        if finding.id != "unbatched-output"  # vmap's own, which any op may show
+    )
+    return list(dict.fromkeys(found))
 
 
 @cache
@@ -59,6 +85,8 @@ def load_record() -> None:
     """Reads it now, so that each forked child need not."""
     for target in (installed_target(), *_later_targets()):
         _by_op(target)
+    shipped_findings()
+    _ops_by_spelling()
 
 
 @cache

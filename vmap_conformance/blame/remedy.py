@@ -11,11 +11,13 @@ import torch
 
 import batch_rules
 from vmap_conformance.blame.place import Place, name_of
-from vmap_conformance.blame.record import load_record, release_that_fixed
+from vmap_conformance.blame.record import load_record, recorded_causes, release_that_fixed
 from vmap_conformance.checks.case import Case
 from vmap_conformance.evaluation.evaluator import Evaluator
 from vmap_conformance.judge.ruling import Ruling
 from vmap_conformance.ops.seeding import preserved_rng
+from vmap_conformance.records.findings import Finding
+from vmap_conformance.records.findings_file import shipped_findings
 from vmap_conformance.records.result import Status, Verdict
 
 RULES_REPAIR_IT = "batch_rules repairs it (tried): run under `with batch_rules.enabled():`"
@@ -81,6 +83,17 @@ def known_remedies(place: Place, ruling: Ruling, checks: Iterable[str]) -> Itera
     verdict = Verdict(ruling.status, " ".join(ruling.codes))
     if release := release_that_fixed(place.op, _with_their_parts(checks), verdict):
         yield f"torch {release} has fixed it, by the results on record for {place.op}"
+
+
+def known_causes(place: Place, ruling: Ruling, checks: Iterable[str]) -> list[Finding]:
+    """The findings on record that fit the op, the checks and, for an error, its message."""
+    by_id = shipped_findings().by_id
+    if named := [by_id[code] for code in sorted(ruling.codes) if code in by_id]:
+        return named  # a limitation of torch's machinery, whose reason code is its id
+    causes = recorded_causes(place.op, ruling.status, _with_their_parts(checks))
+    if ruling.status is not Status.ERROR:
+        return causes
+    return [cause for cause in causes if not cause.errors or cause.raises(ruling.detail)]
 
 
 def _with_their_parts(checks: Iterable[str]) -> set[str]:

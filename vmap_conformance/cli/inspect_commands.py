@@ -3,16 +3,20 @@
 import re
 from collections.abc import Sequence
 from functools import partial
+from itertools import product, starmap
 from pathlib import Path
 from typing import Any
 
 import click
 
 from vmap_conformance.cli.parameters import options_from, sweep_flags
-from vmap_conformance.errors import UsageError, unknown
+from vmap_conformance.errors import UsageError
 from vmap_conformance.records.atomic import write_atomically
+from vmap_conformance.records.findings import Findings
+from vmap_conformance.records.findings_file import shipped_findings
 from vmap_conformance.records.notes import read_notes
-from vmap_conformance.records.options import select
+from vmap_conformance.records.result import Key
+from vmap_conformance.records.selection import select_ops
 from vmap_conformance.records.store import Store
 from vmap_conformance.text import printable
 
@@ -31,26 +35,31 @@ from vmap_conformance.text import printable
     help="The folder for the repro scripts. Default: the current one.",
 )
 def explain(op: str, out: Path, **flags: Any) -> None:
-    """Why an op has its status: the smallest case, and a repro script for each fault."""
+    """Why an op has its status: the smallest case, its cause, and a repro script for each fault.
+
+    OP is any name that `lookup` takes. One that stands for several ops explains each.
+    """
     options = options_from(flags)
     notes = read_notes(Store.locate(options.expected, bool(options.db)).shown_folder)
+    findings = Findings("", []) if options.db else shipped_findings()
 
     from vmap_conformance.evaluation.session import Session
     from vmap_conformance.explain.explanation import explain_in_sandbox
     from vmap_conformance.isolation.sandbox import Sandbox
 
     session = Session(options)
-    if op not in session.catalog:
-        raise unknown("op", op, session.catalog)
+    ops = select_ops(list(session.catalog), op, own_ops=bool(options.db))
     with Sandbox(session, partial(Session, options)) as sandbox:
         sandbox.require_runnable(options.selected_checks())
-        for check in options.selected_checks():
-            found = explain_in_sandbox(sandbox, op, check)
+        for key in starmap(Key, product(ops, options.selected_checks())):
+            found = explain_in_sandbox(sandbox, *key)
             click.echo(found)
-            if note := notes.about(found.result.key):
+            for cause in findings.behind(*key, found.result.verdict, options.dtype):
+                click.echo(f"  finding {cause.advice}")
+            if note := notes.about(key):
                 click.echo(f"  note    {printable(note)}")
             if found.script:
-                path = out / f"repro_{re.sub(r'[^A-Za-z0-9_]', '_', op)}_{check}.py"
+                path = out / f"repro_{re.sub(r'[^A-Za-z0-9_]', '_', key.op)}_{key.check}.py"
                 write_atomically(path, found.script)
                 click.echo(f"  repro   {path}")
 
@@ -66,7 +75,8 @@ def coverage(form: str, **flags: Any) -> None:
     from vmap_conformance.evaluation.session import Session
 
     session = Session(options)
-    found = measure(session, select("op", options.ops, list(session.catalog)))
+    ops = select_ops(list(session.catalog), options.ops, own_ops=bool(options.db))
+    found = measure(session, ops)
     click.echo(found.to_json() if form == "json" else found)
 
 

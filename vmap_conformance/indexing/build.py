@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 
 import torch.nn.functional as F
-from torch.overrides import get_overridable_functions
 
 from vmap_conformance.evaluation.session import Session
 from vmap_conformance.indexing import reach
@@ -81,5 +80,5 @@ def _computes(names: OpNames) -> bool:
 
 def _is_op(spelling: str, packets: set[str]) -> bool:
     name = spelling.rpartition(".")[2]
-    is_layer = spelling.startswith("F.") and getattr(F, name) in get_overridable_functions()[F]
+    is_layer = spelling.startswith("F.") and getattr(F, name).__module__ == F.__name__
     return not name.startswith("_") and (is_layer or packet_of(spelling) in packets)

@@ -87,7 +87,7 @@ def run_each_kind_of_case(evaluator: Evaluator, check: str) -> None:
     for case in cases_of(check, pool):
         if isinstance(case, Case):
             batched = tuple(layout.batched for layout in case.layouts)
-            kinds.setdefault((case.sample, batched, case.wrt, case.randomness), case)
+            kinds.setdefault((case.sample, batched, case.wrt, case.randomness, case.strides), case)
     for case in kinds.values():
         ask_transform(check_named(check).trial(case, evaluator.setting(pool)))
 

@@ -68,8 +68,9 @@ def spellings_by_op(catalog: Catalog, own: Mapping[str, Iterable[str]]) -> dict[
         for packet in packets:
             if len(packets) == 1 or packet in op.split("."):
                 spellings |= with_in_place_forms(unclaimed[packet])
-        if op.startswith("linalg."):  # an older name, as `torch.slogdet`
-            spellings |= unclaimed[op.split(".")[1]]
+        if op.startswith("linalg."):  # an older name, as `torch.slogdet` but not `torch.cond`
+            older = unclaimed[op.split(".")[1]]
+            spellings |= {name for name in older if not inspect.isfunction(functions[name])}
         spellings |= _operators_for(spellings, functions)
     # A variant, as `linalg.det.extended`, has the aliases of its op.
     return {op: its | found.get(op.rpartition(".")[0], set()) for op, its in found.items()}

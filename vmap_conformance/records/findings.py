@@ -63,6 +63,13 @@ class Finding:
     def reach(self) -> str:
         return "ordinary calls" if self.ordinary else "corner case"
 
+    @property
+    def advice(self) -> str:
+        return f"{self.title} [{self.id}]. When: {self.when} Workaround: {self.workaround}"
+
+    def raises(self, message: str) -> bool:
+        return any(part.lower() in message.lower() for part in self.errors)
+
 
 class Findings:
     def __init__(self, preamble: str, findings: Sequence[Finding]) -> None:

@@ -19,7 +19,8 @@ _NAMES = [
 # A part of each message with which torch refuses on purpose, by the reason code that it gets.
 _REFUSALS = {
     "no-rule": "Batching rule not implemented for|does not have vmap support",
-    "data-dependent": r"data-dependent|dynamic shape|calling \.item\(\)|differently shaped Tensor",
+    "data-dependent": r"data-dependent|dynamic shape|calling \.item\(\)|differently shaped Tensor"
+    "|explicit positive num_classes",
     "no-forward-ad": "Trying to use forward AD with|must implement the jvp function",
     "no-derivative": "derivative for .* is not implemented|is not differentiable with respect to",
     "randomness": "randomness error mode|different inplace randomness|same randomness",
@@ -27,6 +28,9 @@ _REFUSALS = {
     "non-tensor-output": "must only return Tensors",
     "shared-running-stats": "Batch norm got a batched tensor as input while the running_mean",
     "shared-write": "is not possible because there exists a Tensor",
+    # No op of the sweep meets these two.
+    "saved-tensor-hooks": "don't yet support saved tensor hooks",
+    "plain-autograd": r"attempting to call Tensor.requires_grad_|backward\(\) called inside",
 }
 
 

@@ -12,7 +12,11 @@ from vmap_conformance.errors import UsageError
 from vmap_conformance.records.names import NameIndex, OpNames
 from vmap_conformance.records.spelling import is_glob, key_of, key_of_glob, last_part, packet_of
 
-_NAMESPACES = ("nn", "linalg", "fft", "special", "masked", "sparse", "signal", "tensor", "torch")
+# After any other word, as in `x.view`, a name is taken for a method.
+_NOT_VARIABLES = (
+    *("torch", "tensor", "f", "nn", "functional", "linalg", "fft", "special", "masked", "sparse"),
+    *("signal", "np", "numpy", "scipy", "jax", "jnp", "math"),
+)
 
 
 class Meaning(NamedTuple):
@@ -52,19 +56,22 @@ class Resolver:
         key = key_of(name)
         if "::" in key:
             return self._of_overload(key) or self._of_key(key)
-        owner, dot, method = key.rpartition(".")
-        is_a_variable = dot and owner.isidentifier() and owner.lower() not in _NAMESPACES
+        start, dot, _ = name.strip("`'\" ").partition("(")[0].partition(".")
+        is_a_variable = dot and start.isidentifier() and start.lower() not in _NOT_VARIABLES
         return (
-            self._of_key(key)
+            self._of_key(key, is_bare=not dot)
             or self._of_overload(f"aten::{key}")
             or self._of_autograd_node(key)
-            or (self._of_key(f"Tensor.{method}") if is_a_variable else None)
+            or (self._of_key(f"Tensor.{last_part(key)}") if is_a_variable else None)
         )
 
-    def _of_key(self, key: str) -> Meaning | None:
-        """Letter case counts only where it tells names apart, as `t` and `T`."""
+    def _of_key(self, key: str, is_bare: bool = False) -> Meaning | None:
+        """Letter case counts only where it tells names apart, as `t` and `T`.
+
+        A bare word may be in any namespace, but `torch.cond` is not `torch.linalg.cond`.
+        """
         for fold in (str, str.lower):
-            for part in (str, last_part):
+            for part in (str, last_part) if is_bare else (str,):
                 wanted = fold(key)
                 names = [n for n, its_key in self._keys.items() if fold(part(its_key)) == wanted]
                 if names:

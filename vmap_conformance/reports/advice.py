@@ -17,9 +17,12 @@ _REMEDIES = {
     "shared-write": "Use the out-of-place op, or make the tensor by `new_zeros` of a batched one.",
     "custom-op-grad": "Wrap it in an `autograd.Function` with `setup_context`.",
     "custom-op-zero-tangent": "Wrap it in an `autograd.Function` with `jvp`.",
+    "saved-tensor-hooks": "Checkpointing does not work under `torch.func`: call the function "
+    "directly, and save memory with vmap's `chunk_size`.",
+    "plain-autograd": "Inside a transform, use `torch.func.grad` or `vjp` in place of autograd.",
 }
 
 
 def refusal(code: str) -> str:
     """Why torch refuses, and what to do."""
-    return f"{about_reason(Status.UNSUPPORTED, code) or code} {_REMEDIES.get(code, '')}".strip()
+    return f"{about_reason(Status.UNSUPPORTED, code)} {_REMEDIES.get(code, '')}".strip() or code

@@ -28,6 +28,7 @@ _HOW_TO_CHECK = "To test your own call, use `vmap_conformance.check(fn, example_
 _BRIEFLY = {
     Safety.WRONG: "can be wrong",
     Safety.RAISES: "can raise",
+    Safety.DTYPE: "can change the dtype",
     Safety.REFUSED: "partly refused",
     Safety.SAFE: "safe",
     Safety.UNTESTED: "untested",
@@ -85,7 +86,7 @@ class Lookup:
         )
 
     def _about_message(self, text: str) -> Iterator[list[str]]:
-        raising = [f for f in self._findings if any(e.lower() in text.lower() for e in f.errors)]
+        raising = [f for f in self._findings if f.raises(text)]
         meanings = self._meanings_in(text)
         ops = {op for meaning in meanings for op in meaning.ops}
         lines = [f"torch refuses this. {refusal(code)}" for code in pasted.refusals_in(text)]
@@ -134,7 +135,7 @@ class Lookup:
     def _headline(self, name: str, record: Record) -> str:
         safety, with_rules = record.safety(self._target), record.safety(self._with_rules)
         line = f"{name}: ordinary use {safety} in torch {self._target.torch}"
-        if safety in (Safety.WRONG, Safety.RAISES):
+        if safety in (Safety.WRONG, Safety.RAISES, Safety.DTYPE):
             checks = record.checks_by_safety(self._target)
             line += f", under {listed(checks[safety], 5)}"
             if safe := [check for check in EVERYDAY_CHECKS if check in checks[Safety.SAFE]]:

@@ -22,6 +22,7 @@ class Safety(StrEnum):
 
     WRONG = "can be silently wrong"
     RAISES = "can raise"
+    DTYPE = "can give another dtype than a loop"
     REFUSED = "is right, but some calls are refused"
     SAFE = "is safe"
     UNTESTED = "could not be tested"
@@ -68,6 +69,8 @@ class Record:
         causes = self.findings.behind(op, check, verdict, target.dtype)
         # A fault of unknown cause counts as ordinary, since nothing says that it is rare.
         if verdict.status.is_fault and (not causes or causes[0].ordinary):
+            if verdict == Verdict(Status.WRONG, "dtype"):
+                return Safety.DTYPE
             is_loud = verdict.status in (Status.ERROR, Status.TIMEOUT)
             return Safety.RAISES if is_loud else Safety.WRONG
         if verdict.status is Status.UNSUPPORTED and check in EVERYDAY_CHECKS:
