@@ -26,6 +26,7 @@ _OF_NAMESPACES = _rewrites(
     (r"^(?:torch\.)?(?:_VF|_C)\.|^torch\.", ""),
     (r"^(?:TensorBase|Tensor)?\.", "Tensor."),
 )
+REWRITES = _OF_CODE + _OF_NAMESPACES  # the page applies these too: keep them valid in JavaScript
 
 
 def key_of(name: str) -> str:
