@@ -145,7 +145,8 @@ TERMS = {
     "stock torch": "torch as it is released, without `batch_rules`.",
     "fault": "A result of `crash`, `timeout`, `wrong`, `accepts` or `error`. A result has the "
     "worst status among all the calls tried, so one bad call makes a fault.",
-    "ordinary call": "A fault that everyday arguments can meet. Read it before you use the op.",
+    "ordinary call": "A call with everyday arguments. If one can meet a fault, read the finding "
+    "before you use the op.",
     "corner case": "A fault that needs an unusual call, such as a 0-d tensor, an empty batch or "
     "`dim=()`.",
     "reference": "What a transform must equal: a Python loop in place of `vmap`, and plain "

@@ -45,7 +45,7 @@ def test_a_finding_lists_its_ops(small):
 def test_corner_cases_look_different(small):
     assert cause_of("index_fill").ordinary and not cause_of("fft.fft2").ordinary
     page = small("status=wrong")
-    corner, ordinary = (page.find(f"#grid tbody tr:nth-child({n}) td span") for n in (1, 2))
+    corner, ordinary = (page.find(f"#grid tbody tr:nth-child({n}) .sign") for n in (1, 2))
     for name in ("background-color", "border-top-style"):
         assert corner.value_of_css_property(name) != ordinary.value_of_css_property(name)
     corner.click()

@@ -38,9 +38,7 @@ const likenessOf = (cell) =>
 
 function resultLine(op, target, checks, cell) {
   return element("div.result",
-    element("p", chip(cell, cell.isCorner ? `${cell.status}, corner case` : cell.status), " ",
-      element("code", explanationOf(cell)),
-      separated(cell.causes.map((finding) => prose(finding.title)), "; ")),
+    element("p", inWords(cell, explanationOf(cell))),
     cell.causes.length === 1 && element("p.faint", "When: ", prose(cell.causes[0].when)),
     cell.note && element("p.faint", cell.note),
     checkLinks(op, target, checks));

@@ -40,7 +40,7 @@ function compareView() {
 function shortcuts() {
   const pair = ([before, after]) => link({ before: before.name, after: after.name },
     `${before.torch} → ${after.rules ? "with batch_rules" : after.torch}`);
-  return element("p.links", SUGGESTED_PAIRS.map(pair),
+  return element("p.links.shortcuts", SUGGESTED_PAIRS.map(pair),
     link({ before: state.after, after: state.before }, "⇄ Swap sides"));
 }
 

@@ -32,13 +32,16 @@ const link = (changes, ...children) => element("a", { href: urlWith(changes) }, 
 
 const notice = (text) => element("p.notice", text);
 const lookOf = (cell) => `${cell.status}${cell.isCorner ? ".corner" : ""}`;
-const chip = (cell, text = cell.status) =>
-  element(`span.chip.${lookOf(cell)}`, element("b", { ariaHidden: "true" }, SIGNS[cell.status]), text);
-const verdictText = (cell) => `${cell.status} ${cell.reason}`.trim();
+const chip = (cell, text = cell.status) => element(`span.chip.${lookOf(cell)}`, text);
+// The status, then the cause if it is known, or else the reason codes.
+const inWords = (cell, reason = cell.reason) => [
+  chip(cell, cell.isCorner ? `${cell.status}, corner case` : cell.status), " ",
+  cell.causes.length ? separated(cell.causes.map((finding) => prose(finding.title)), "; ") :
+    element("code", reason),
+];
 const testMark = (op) => op.isTest && element("span.tag", "test op");
 // Long names break after a dot or an underscore.
-const breakable = (name) => separated(name.split(/(?<=[._])(?=[a-z])/i), "").map((part) =>
-  [part, element("wbr")]);
+const breakable = (name) => name.split(/(?<=[._])(?=[a-z])/i).map((part) => [part, element("wbr")]);
 
 // A definition list of [term, description] pairs, without those that have no description.
 const facts = (pairs) => element("dl", pairs.filter(([, description]) => description)

@@ -25,10 +25,10 @@ function gridList(target, checks) {
     const cell = rowOf(target, op).get(check);
     const opens = { op: op.name, under: check };
     if (!cell) return gridCell(`td${edge(check)}`, opens, { ariaLabel: "not recorded" });
-    const label = verdictText(cell) + (cell.isCorner ? ", corner case" : "");
+    const label = `${cell.status} ${cell.reason}`.trim() + (cell.isCorner ? ", corner case" : "");
     const title = [`${check}: ${label}`, ...cell.causes.map((f) => f.title.replaceAll("`", ""))];
     return gridCell(`td${edge(check)}`, opens, { ariaLabel: label, title: title.join("\n") },
-      element(`span.${lookOf(cell)}`, SIGNS[cell.status], isRoomy && ` ${label}`));
+      isRoomy ? inWords(cell) : element(`span.sign.${lookOf(cell)}`, SIGNS[cell.status]));
   }
 
   const items = element("tbody");

@@ -9,7 +9,8 @@ function legend() {
       element(`span.sign.${look}`, { ariaHidden: "true" }, sign), element("span.term", term)));
   return [
     shown.map((status) => entry(status, status, SIGNS[status])),
-    CELLS.some((cell) => cell.isCorner) && entry("corner case", "wrong.corner", SIGNS.wrong),
+    state.view === "ops" && CELLS.some((cell) => cell.isCorner) &&
+      entry("corner case", "wrong.corner", SIGNS.wrong),
     element("li", termLink("batch_rules", element("span.term", "What is batch_rules?"))),
   ];
 }

@@ -54,8 +54,7 @@ function opList(found, target, checks) {
   }
 
   extend()[0].querySelector("td")?.setAttribute("tabindex", 0);
-  const inWords = !PHONE.matches && faultsInWords(found, target, checks);
-  return [root, footer, inWords];
+  return [root, footer, !PHONE.matches && faultsInWords(found, target, checks)];
 }
 
 // A search that finds a few ops is a question about them, so it is answered without a click.

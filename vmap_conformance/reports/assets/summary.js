@@ -16,9 +16,12 @@ function summaryView() {
   const faulty = OPS.map((op) => [...rowOf(chosen, op).values()].filter((cell) => cell.isFault))
     .filter((faults) => faults.length);
   const corners = faulty.filter((faults) => faults.every((cell) => cell.isCorner));
+  const smaller = releases.filter((t) => releases.some((other) => other.checks.length > t.checks.length));
   return {
+    notices: [smaller.length > 0 && `The records of ${smaller.map((t) => t.torch).join(" and ")} come ` +
+      "from a smaller sweep, so fewer faults there need not mean that any were fixed."],
     count: [element("strong", `${plural(faulty.length, "op")} with a fault`), ` on ${chosen.label}.`,
-      corners.length > 0 && ` In ${corners.length} of them, only corner cases meet it.`],
+      corners.length > 0 && ` Of those, ${corners.length} fail only in corner cases.`],
     hasLegend: true,
     content: element("table", { id: "chart" }, element("thead", head), groups),
   };
