@@ -9,11 +9,11 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import permutations
 from typing import Generic, NamedTuple, TypeVar
 
-from vmap_conformance.records.changes import Change, Kind
-from vmap_conformance.records.check_names import FIRST_CHECKS, LATER_CHECKS
+from vmap_conformance.records.changes import Change, Kind, checks_covered
 from vmap_conformance.records.findings import Finding
 from vmap_conformance.records.names import SUPPORT, OpNames, shipped_index
 from vmap_conformance.records.result import Key, Status, Verdict
+from vmap_conformance.records.spelling import REWRITES
 from vmap_conformance.records.target import Target
 from vmap_conformance.reports import glossary
 from vmap_conformance.reports.table import Table
@@ -82,6 +82,7 @@ def _names(by_op: dict[str, OpNames]) -> dict[str, object]:
     index = shipped_index()
     return {
         "ops": ops,
+        "rewrites": [(pattern.pattern, result.replace("\\", "$")) for pattern, result in REWRITES],
         "overloads": [(name, index.support.get(name)) for name in overload.values],
         "support": {kind: f"In torch {index.torch}, {text}." for kind, text in SUPPORT.items()},
     }
@@ -125,14 +126,15 @@ def _results(table: Table, ops: Sequence[str]) -> dict[str, object]:
 def _target(table: Table, target: Target) -> dict[str, object]:
     rows, totals = table.rows[target], table.totals[target]
     is_whole = sum(map(len, rows.values())) == sum(counts.total() for counts in totals.values())
-    later = [c for c in LATER_CHECKS if c in totals and totals[c].total() == len(rows)]
+    verdicts = {
+        Key(op, cell.check): Verdict(cell.status) for op, row in rows.items() for cell in row
+    }
     return {
         **vars(target),
         "name": str(target),
         "totals": totals,
         "isWhole": is_whole,  # `table --status` leaves results out
-        # As in `diff`: the checks under which a missing result means that the op does not exist.
-        "covered": [*FIRST_CHECKS, *later] if is_whole else [],
+        "covered": checks_covered(verdicts, is_whole),
     }
 
 

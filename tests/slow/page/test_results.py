@@ -19,7 +19,7 @@ def cause_of(op):
 def test_a_cell_opens_to_its_finding(small):
     page, finding = small("q=index_fill"), cause_of("index_fill")
     page.find("#grid tbody td").click()
-    for text in (finding.title, finding.what, finding.when, finding.workaround, "pip install ."):
+    for text in (finding.title, finding.what, finding.when, finding.workaround, "pip install"):
         assert plain(text) in page.dialog
     page.find(".finding .copy").click()
     page.until(lambda: page.find(".finding .copy").text == "Copied")
@@ -87,6 +87,8 @@ def test_on_a_phone_an_op_is_a_card_with_its_faults_first(small):
     assert page.texts("#grid") == []
     lines = page.find(".card").text.splitlines()
     assert "error" in lines[2] and lines[-2:] == ["grad", "Otherwise: 1 pass"]
+    card = small("q=index_fill", phone=True).find(".card").text
+    assert plain(cause_of("index_fill").when) in card and "With batch_rules it passes" in card
 
 
 def test_the_summary_shows_every_release_but_on_a_phone_the_chosen_one(small):

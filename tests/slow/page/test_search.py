@@ -23,6 +23,8 @@ WARNING = "We have not yet implemented the batching rule for aten::histc. Please
         ("torch.ops.aten.lstm.input", "lstm", "calls aten::lstm.input"),
         ("grid_sampler_2d_backward", "grid_sampler_2d", "its derivative reaches"),
         (WARNING, "histc", "aten::histc"),
+        ("aten::sum", "sum", "calls aten::sum"),
+        ("nn.MultiheadAttention", "nn.functional.multi_head_attention_forward", "called by"),
         ("T", "T", "exact name"),
         ("t", "t", "exact name"),
         ("F.grid_sa", "nn.functional.grid_sample", "name contains"),

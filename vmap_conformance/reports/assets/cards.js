@@ -1,11 +1,19 @@
 // An op as a card, with its faults first. Phones list these, and an op's name opens one.
 
+const isQuiet = (cell) => cell.status === "pass" || cell.status === "untested";
+
 function cardList(target, checks) {
+  // Whoever searches for an op also wants to hear that it is refused, or slow.
+  const prominent = (cell) =>
+    cell.status === state.status || (state.q.trim() ? !isQuiet(cell) : cell.isFault);
   const root = element("div", { id: "cards" });
-  const itemFor = ({ op, why }) => element("article.card",
-    element("h2", link({ op: op.name }, element("code.name", breakable(op.name))), testMark(op)),
-    why && element("small.why", prose(why)),
-    resultsOf(op, target, checks, (cell) => cell.isFault || cell.status === state.status));
+  const itemFor = ({ op, why }) =>
+    element(
+      "article.card",
+      element("h2", link({ op: op.name }, element("code.name", breakable(op.name))), testMark(op)),
+      why && element("small.why", prose(why)),
+      resultsOf(op, target, checks, prominent),
+    );
   return { root, items: root, itemFor, atATime: 30 };
 }
 
@@ -16,14 +24,17 @@ function resultsOf(op, target, checks, prominent) {
   const urgency = ({ isFault, isCorner, status }) =>
     (isFault ? isCorner : 2) * STATUSES.length + STATUSES.indexOf(status);
   const recorded = checks.filter(cellOf).sort((a, b) => urgency(cellOf(a)) - urgency(cellOf(b)));
-  const lines = (chosen) => grouped(chosen, (check) => likenessOf(cellOf(check))).map((group) =>
-    resultLine(op, target, group, cellOf(group[0])));
+  const lines = (chosen) =>
+    grouped(chosen, (check) => likenessOf(cellOf(check))).map((group) =>
+      resultLine(op, target, group),
+    );
 
   const first = recorded.filter((check) => prominent(cellOf(check)));
   const rest = recorded.filter((check) => !first.includes(check));
   const counts = grouped(rest.map(cellOf), (cell) => cell.status)
-    .map((cells) => `${cells.length} ${cells[0].status}`).join(", ");
-  const lead = recorded.some((check) => cellOf(check).isFault) ? "Otherwise" : "No faults";
+    .map((cells) => `${cells.length} ${cells[0].status}`)
+    .join(", ");
+  const lead = first.length ? "Otherwise" : "No faults";
   return [
     lines(first),
     rest.length > 0 && element("details", element("summary", `${lead}: ${counts}`), lines(rest)),
@@ -31,18 +42,39 @@ function resultsOf(op, target, checks, prominent) {
 }
 
 // Faults with one cause read as one line, and so do all the checks that pass.
-const explanationOf = (cell) =>
-  cell.status === "pass" || cell.status === "untested" || cell.causes.length ? "" : cell.reason;
-const likenessOf = (cell) =>
-  [cell.status, explanationOf(cell), cell.note, ...cell.causes.map((finding) => finding.id)].join();
-
-function resultLine(op, target, checks, cell) {
-  return element("div.result",
-    element("p", inWords(cell, explanationOf(cell))),
-    cell.causes.length === 1 && element("p.faint", "When: ", prose(cell.causes[0].when)),
-    cell.note && element("p.faint", cell.note),
-    checkLinks(op, target, checks));
+function likenessOf(cell) {
+  const causes = cell.causes.map((finding) => finding.id).join();
+  return [causes || [cell.status, !isQuiet(cell) && cell.reason], cell.note].join();
 }
 
-const checkLinks = (op, target, checks) => element("p.links", checks.map((check) =>
-  link({ op: op.name, under: check, in: target.name }, check)));
+function resultLine(op, target, checks) {
+  const cells = checks.map((check) => rowOf(target, op).get(check));
+  const [worst] = cells;
+  const statuses = unique(cells.map((cell) => cell.status)).join(" or ");
+  const when = worst.causes.map((finding) => `When: ${finding.when}`);
+  const meanings = worst.isFault || isQuiet(worst) ? [] : worst.reasons.map((code) => code.meaning);
+  const mended = !isQuiet(worst) && passesWithRules(op, target, checks);
+  const remarks = unique([
+    ...when,
+    ...meanings,
+    ...(mended ? ["With `batch_rules` it passes."] : []),
+  ]);
+  return element(
+    "div.result",
+    element("p", isQuiet(worst) ? chip(worst) : inWords(worst, statuses)),
+    remarks.length > 0 && element("p.faint", prose(remarks.join(" "))),
+    worst.note && element("p.faint", worst.note),
+    checkLinks(op, target, checks),
+  );
+}
+
+function passesWithRules(op, target, checks) {
+  const withRules = TARGET_NAMED.get(`${target.name}-rules`);
+  return withRules && checks.every((check) => rowOf(withRules, op).get(check)?.status === "pass");
+}
+
+const checkLinks = (op, target, checks) =>
+  element(
+    "p.links",
+    checks.map((check) => link({ op: op.name, under: check, in: target.name }, check)),
+  );

@@ -20,7 +20,11 @@ const CELLS = DATA.cells.map(([verdict, note, ids]) => {
   const reasons = Object.entries(meanings).map(([code, meaning]) => ({ code, meaning }));
   const causes = ids.map((id) => FINDINGS.get(id));
   return {
-    verdict, status, reasons, note, causes,
+    verdict,
+    status,
+    reasons,
+    note,
+    causes,
     reason: Object.keys(meanings).join(" "),
     isFault: DATA.statuses[status].isFault,
     // A fault with no known cause may well be an ordinary one.
@@ -29,8 +33,10 @@ const CELLS = DATA.cells.map(([verdict, note, ids]) => {
 });
 
 // Each is a map from check to cell, without the checks that are not recorded.
-const ROWS = DATA.rows.map((numbers) =>
-  new Map(numbers.flatMap((number, i) => (number === null ? [] : [[CHECKS[i], CELLS[number]]]))));
+const ROWS = DATA.rows.map(
+  (numbers) =>
+    new Map(numbers.flatMap((number, i) => (number === null ? [] : [[CHECKS[i], CELLS[number]]]))),
+);
 
 const TARGETS = DATA.targets.map((target) => {
   const on = `${target.device}-${target.dtype}`;
@@ -43,6 +49,9 @@ const TARGET_NAMED = byName(TARGETS);
 const rowOf = (target, op) => ROWS[target.rows[op.index]] ?? new Map();
 
 // The page opens on stock torch in float64: the newest of the releases with the most checks.
-const DEFAULT_TARGET = TARGETS.toReversed().sort((a, b) =>
-  (b.on === "cpu-float64") - (a.on === "cpu-float64") || a.rules - b.rules ||
-  b.checks.length - a.checks.length)[0];
+const DEFAULT_TARGET = TARGETS.toReversed().sort(
+  (a, b) =>
+    (b.on === "cpu-float64") - (a.on === "cpu-float64") ||
+    a.rules - b.rules ||
+    b.checks.length - a.checks.length,
+)[0];

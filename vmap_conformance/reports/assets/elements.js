@@ -4,8 +4,15 @@ const $ = (id) => document.getElementById(id);
 const PHONE = matchMedia("(max-width: 60rem)");
 // Each status has a sign, so that none depends on colour.
 const SIGNS = {
-  crash: "C", timeout: "T", wrong: "✕", accepts: "A", error: "E",
-  unsupported: "⊘", fallback: "↻", pass: "✓", untested: "·",
+  crash: "C",
+  timeout: "T",
+  wrong: "✕",
+  accepts: "A",
+  error: "E",
+  unsupported: "⊘",
+  fallback: "↻",
+  pass: "✓",
+  untested: "·",
 };
 
 // `spec` is a tag with classes, as in "span.chip.pass". Children that are false or empty are skipped.
@@ -34,18 +41,23 @@ const notice = (text) => element("p.notice", text);
 const lookOf = (cell) => `${cell.status}${cell.isCorner ? ".corner" : ""}`;
 const chip = (cell, text = cell.status) => element(`span.chip.${lookOf(cell)}`, text);
 // The status, then the cause if it is known, or else the reason codes.
-const inWords = (cell, reason = cell.reason) => [
-  chip(cell, cell.isCorner ? `${cell.status}, corner case` : cell.status), " ",
-  cell.causes.length ? separated(cell.causes.map((finding) => prose(finding.title)), "; ") :
-    element("code", reason),
-];
+function inWords(cell, status = cell.status) {
+  const titles = cell.causes.map((finding) => prose(finding.title));
+  const why = titles.length ? separated(titles, "; ") : element("code", cell.reason);
+  return [chip(cell, cell.isCorner ? `${status}, corner case` : status), " ", why];
+}
 const testMark = (op) => op.isTest && element("span.tag", "test op");
 // Long names break after a dot or an underscore.
 const breakable = (name) => name.split(/(?<=[._])(?=[a-z])/i).map((part) => [part, element("wbr")]);
 
 // A definition list of [term, description] pairs, without those that have no description.
-const facts = (pairs) => element("dl", pairs.filter(([, description]) => description)
-  .map(([term, description]) => [element("dt", term), element("dd", description)]));
+const facts = (pairs) =>
+  element(
+    "dl",
+    pairs
+      .filter(([, description]) => description)
+      .map(([term, description]) => [element("dt", term), element("dd", description)]),
+  );
 
 // Items with the same key, in the order in which the keys first occur.
 function grouped(items, keyOf) {
@@ -65,12 +77,15 @@ function copyable(text, what, shown = text) {
     try {
       await navigator.clipboard.writeText(text);
       button.textContent = "Copied";
-    } catch { // Browsers withhold the clipboard from pages served over plain HTTP.
+    } catch {
+      // Browsers withhold the clipboard from pages served over plain HTTP.
       code.textContent = text;
       getSelection().selectAllChildren(code);
       button.textContent = "Selected: copy it with your browser";
     }
   };
-  button.onblur = () => { button.textContent = `Copy ${what}`; };
+  button.onblur = () => {
+    button.textContent = `Copy ${what}`;
+  };
   return element("div.copyable", code, button);
 }

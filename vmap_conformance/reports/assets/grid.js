@@ -14,12 +14,29 @@ function gridList(target, checks) {
     .map(([title, all]) => [title, all.filter((check) => checks.includes(check))])
     .filter(([, shown]) => shown.length);
   const edge = (check) => (groups.some(([, shown]) => shown[0] === check) ? ".edge" : "");
-  const head = element("thead",
-    element("tr.groups", element("td"), groups.map(([title, shown]) =>
-      element("th.edge", { colSpan: shown.length, scope: "colgroup" }, title))),
-    element("tr.checks", element("th", { scope: "col" }, "Op"), checks.map((check) =>
-      gridCell(`th${edge(check)}`, { about: check },
-        { scope: "col", title: DATA.checks[check].replaceAll("`", "") }, element("span", check)))));
+  const head = element(
+    "thead",
+    !isRoomy &&
+      element(
+        "tr.groups",
+        element("td"),
+        groups.map(([title, shown]) =>
+          element("th.edge", { colSpan: shown.length, scope: "colgroup" }, title),
+        ),
+      ),
+    element(
+      "tr.checks",
+      element("th", { scope: "col" }, "Op"),
+      checks.map((check) =>
+        gridCell(
+          `th${edge(check)}`,
+          { about: check },
+          { scope: "col", title: DATA.checks[check].replaceAll("`", "") },
+          element("span", check),
+        ),
+      ),
+    ),
+  );
 
   function cellAt(op, check) {
     const cell = rowOf(target, op).get(check);
@@ -27,13 +44,21 @@ function gridList(target, checks) {
     if (!cell) return gridCell(`td${edge(check)}`, opens, { ariaLabel: "not recorded" });
     const label = `${cell.status} ${cell.reason}`.trim() + (cell.isCorner ? ", corner case" : "");
     const title = [`${check}: ${label}`, ...cell.causes.map((f) => f.title.replaceAll("`", ""))];
-    return gridCell(`td${edge(check)}`, opens, { ariaLabel: label, title: title.join("\n") },
-      isRoomy ? inWords(cell) : element(`span.sign.${lookOf(cell)}`, SIGNS[cell.status]));
+    return gridCell(
+      `td${edge(check)}`,
+      opens,
+      { ariaLabel: label, title: title.join("\n") },
+      isRoomy ? inWords(cell) : element(`span.sign.${lookOf(cell)}`, SIGNS[cell.status]),
+    );
   }
 
   const items = element("tbody");
-  const root = element(`table${isRoomy ? ".roomy" : ""}`,
-    { id: "grid", role: "grid", ariaLabel: "Ops by check", onkeydown: onGridKey }, head, items);
+  const root = element(
+    `table${isRoomy ? ".roomy" : ""}`,
+    { id: "grid", role: "grid", ariaLabel: "Ops by check", onkeydown: onGridKey },
+    head,
+    items,
+  );
   root.addEventListener("focusin", ({ target: cell }) => {
     root.querySelector("[tabindex='0']")?.setAttribute("tabindex", -1);
     cell.tabIndex = 0;
@@ -42,10 +67,19 @@ function gridList(target, checks) {
     const opens = event.target.closest("td, th")?.opens;
     if (opens) follow(urlWith(opens));
   };
-  const itemFor = ({ op, why }) => element("tr",
-    gridCell("th", { op: op.name }, { scope: "row" }, element("code.name", breakable(op.name)),
-      testMark(op), why && element("small.why", prose(why))),
-    checks.map((check) => cellAt(op, check)));
+  const itemFor = ({ op, why }) =>
+    element(
+      "tr",
+      gridCell(
+        "th",
+        { op: op.name },
+        { scope: "row" },
+        element("code.name", breakable(op.name)),
+        testMark(op),
+        why && element("small.why", prose(why)),
+      ),
+      checks.map((check) => cellAt(op, check)),
+    );
   return { root, items, itemFor, atATime: 100 };
 }
 

@@ -50,6 +50,7 @@ for (const select of $("filters").querySelectorAll("select")) {
   select.append(...OPTIONS[select.name].map(([value, label]) => new Option(label, value)));
   select.onchange = () => go(urlWith({ [select.name]: select.value }));
 }
+if (DATA.ownOps) fields.q.placeholder = OPS[0]?.name ?? "";
 fields.q.oninput = () => go(urlWith({ q: fields.q.value }), "search");
 // Enter or leaving the field ends a search, so Back returns to it from the next one.
 fields.q.onchange = () => history.replaceState(null, "");

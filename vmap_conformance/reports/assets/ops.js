@@ -1,6 +1,6 @@
 // The main view: the ops that the search and the filters leave, as a grid or as cards.
 
-const FEW_OPS = 4; // up to here the grid is followed by the faults in words
+const FEW_OPS = 8; // up to here the grid is followed by the faults in words
 
 function hasChosenStatus(cell) {
   if (state.status === "fault") return cell.isFault;
@@ -25,7 +25,11 @@ function opsView() {
       element("strong", found.length < total && `${found.length} of `, plural(total, "op")),
       ` on ${target.label}.`,
       lacking > 0 && ` ${lacking} of the ${CHECKS.length} checks are not recorded for it.`,
-      overload?.support && [" ", element("code", overload.name), `: ${DATA.support[overload.support]}`],
+      overload?.support && [
+        " ",
+        element("code", overload.name),
+        `: ${DATA.support[overload.support]}`,
+      ],
     ],
     hasLegend: found.length > 0,
     content: found.length ? opList(found, target, checks) : nothingFound(named, target),
@@ -40,9 +44,16 @@ function opList(found, target, checks) {
     const added = found.slice(items.children.length).slice(0, atATime).map(itemFor);
     items.append(...added);
     const left = found.length - items.children.length;
-    fill(footer, found.length > atATime && `Showing ${items.children.length} of ${found.length}. `,
-      left > 0 && element("button", { id: "more", type: "button", onclick: showMore },
-        `Show ${Math.min(left, atATime)} more`));
+    fill(
+      footer,
+      found.length > atATime && `Showing ${items.children.length} of ${found.length}. `,
+      left > 0 &&
+        element(
+          "button",
+          { id: "more", type: "button", onclick: showMore },
+          `Show ${Math.min(left, atATime)} more`,
+        ),
+    );
     return added;
   }
 
@@ -69,30 +80,43 @@ function nothingFound(named, target) {
   const say = (...children) => element("p.empty", children);
   if (!named.length) {
     const near = nearNames(state.q).map((name) => link({ q: name }, element("code", name)));
-    return say(`No op here is known as “${state.q.trim()}”. That does not mean that it is safe. `,
-      near.length > 0 && ["Did you mean ", separated(near, ", "), "?"]);
+    return say(
+      `No op here is known as “${state.q.trim()}”. That does not mean that it is safe. `,
+      near.length > 0 && ["Did you mean ", separated(near, ", "), "?"],
+    );
   }
   const recorded = named.filter(({ op }) => rowOf(target, op).size);
   if (!recorded.length) return say(`No result for that is recorded on ${target.label}.`);
-  return say(state.q.trim() ? `The search finds ${plural(recorded.length, "op")}, but none` : "No op",
-    " has such a result. ", link({ status: "", check: "" }, "Show any status and check"));
+  return say(
+    state.q.trim() ? `The search finds ${plural(recorded.length, "op")}, but none` : "No op",
+    " has such a result. ",
+    link({ status: "", check: "" }, "Show any status and check"),
+  );
 }
 
 // These offer other targets, and leave the choice to the reader.
-const targetLinks = (targets) => element("span.links", targets.map((target) =>
-  link(choicesOf(target), target.label)));
+const targetLinks = (targets) =>
+  element(
+    "span.links",
+    targets.map((target) => link(choicesOf(target), target.label)),
+  );
 
 function unrecordedNotice() {
   const distance = (target) =>
     Object.entries(choicesOf(target)).filter(([key, value]) => state[key] !== value).length;
   const least = Math.min(...TARGETS.map(distance));
   const rules = state.rules === "on" ? "with" : "without";
-  return [`Nothing is recorded for torch ${state.release}, ${state.on}, ${rules} batch_rules. `,
-    "The nearest records are:", targetLinks(TARGETS.filter((target) => distance(target) === least))];
+  return [
+    `Nothing is recorded for torch ${state.release}, ${state.on}, ${rules} batch_rules. `,
+    "The nearest records are:",
+    targetLinks(TARGETS.filter((target) => distance(target) === least)),
+  ];
 }
 
 function unrecordedCheckNotice(target) {
   const others = TARGETS.filter((other) => other.checks.includes(state.check));
-  return [`${state.check || "A check"} is not recorded for ${target.label}. `,
-    others.length > 0 && ["It is recorded for:", targetLinks(others)]];
+  return [
+    `${state.check || "A check"} is not recorded for ${target.label}. `,
+    others.length > 0 && ["It is recorded for:", targetLinks(others)],
+  ];
 }

@@ -1,19 +1,16 @@
 // Finds ops by any name that people use for them, and says why each was found.
 
-// One form for the many ways to write a name: `torch.nn.functional.relu(x)` becomes `f.relu`.
-function normalised(name) {
-  return name.trim().toLowerCase()
-    .replace(/(?<=\w)\(.*$/, "")
-    .replace(/^(torch\.)?(ops\.)?aten\./, "aten::")
-    .replace(/\.default$/, "")
-    .replace(/^torch\./, "")
-    .replace(/^(nn\.)?functional\./, "f.")
-    .replace(/^x?\.(?=\w)/, "tensor.");
-}
+// One form for the many ways to write a name, as in `lookup`: `F.relu(x)` is `nn.functional.relu`.
+const REWRITES = DATA.rewrites.map(([pattern, result]) => [new RegExp(pattern, "i"), result]);
+const normalised = (name) =>
+  REWRITES.reduce((text, rewrite) => text.replace(...rewrite), name.trim()).toLowerCase();
 
 const lastPart = (key) => key.slice(key.lastIndexOf(".") + 1);
-const KEYS = new Map(OPS.flatMap((op) => [op.name, ...op.spellings, ...op.modules])
-  .concat(OVERLOADS.map((overload) => overload.name)).map((name) => [name, normalised(name)]));
+const KEYS = new Map(
+  OPS.flatMap((op) => [op.name, ...op.spellings, ...op.modules])
+    .concat(OVERLOADS.map((overload) => overload.name))
+    .map((name) => [name, normalised(name)]),
+);
 const keyOf = (name) => KEYS.get(name) ?? normalised(name);
 
 // A way to match takes an op and its cells, and returns why they match, or nothing.
@@ -22,12 +19,20 @@ const among = (field, test, why) => (op) => {
   return found && `${why} \`${found}\``;
 };
 
-function exactWays(query, key) {
-  const overloads = /\s/.test(key) ? query.toLowerCase().match(/\w+::\w+(\.\w+)?/g) ?? [] : [key];
-  const isOverload = (name) => overloads.some((each) => name === each || name.startsWith(`${each}.`));
+function exactWays(query, key, isWhole) {
+  const pasted = query.toLowerCase().match(/\w+::\w+(\.\w+)?/g) ?? [];
+  const overloads = /^\w+::\S+$/.test(key) ? [key] : pasted;
+  // Many ops call `aten::sum`, and only one is named after it.
+  const stems = overloads.map((name) => name.split(/::|\./)[1].replace(/_$/, ""));
+  const isNamesake = (op) =>
+    stems.includes(keyOf(op.name).replace("nn.functional.", "").replace(".", "_"));
+  const isOverload = (name) =>
+    overloads.some((each) => name === each || name.startsWith(`${each}.`));
   const isKey = (name) => name === key;
-  const endsInKey = (name) => lastPart(name) === key;
-  const isMeant = (finding) => finding.id === key ||
+  const endsInKey = (name) => !isWhole && lastPart(name) === key;
+  const byModule = among("modules", (name) => isKey(name) || endsInKey(name), "called by");
+  const isMeant = (finding) =>
+    finding.id === key ||
     finding.errors.some((part) => query.toLowerCase().includes(part.toLowerCase()));
   return [
     (op) => op.name === query && "exact name",
@@ -37,14 +42,21 @@ function exactWays(query, key) {
     (op) => keyOf(op.name).startsWith(`${key}.`) && `name starts with \`${query}\``,
     among("spellings", endsInKey, "spelled"),
     (op) => endsInKey(keyOf(op.name)) && `name ends in \`${key}\``,
-    among("modules", (name) => isKey(name) || endsInKey(name), "called by"),
-    (op, cells) => cells.flatMap((cell) => cell.causes).filter(isMeant)
-      .map((finding) => `has the finding “${finding.title}”`)[0],
+    (op) => op.name.startsWith("nn.") && byModule(op),
+    byModule,
+    (op, cells) =>
+      cells
+        .flatMap((cell) => cell.causes)
+        .filter(isMeant)
+        .map((finding) => `has the finding “${finding.title}”`)[0],
+    (op) => isNamesake(op) && among("overloads", isOverload, "calls")(op),
     among("overloads", isOverload, "calls"),
     // Only a whole code matches, or `var` would find every `no-inplace-variant`.
-    (op, cells) => cells.flatMap((cell) => cell.reasons.map(({ code }) => code))
-      .filter((code) => isKey(code.toLowerCase()) || isOverload(code.toLowerCase()))
-      .map((code) => `has the reason \`${code}\``)[0],
+    (op, cells) =>
+      cells
+        .flatMap((cell) => cell.reasons.map(({ code }) => code))
+        .filter((code) => isKey(code.toLowerCase()) || isOverload(code.toLowerCase()))
+        .map((code) => `has the reason \`${code}\``)[0],
     among("forward", isOverload, "reaches"),
     among("backward", isOverload, "its derivative reaches"),
   ];
@@ -63,10 +75,12 @@ function partialWays(key) {
   ];
 }
 
-// For an overload that is half typed, or typed without its namespace.
+// For a method of some variable, and for an overload that is half typed or lacks its namespace.
 function looseWays(key) {
+  const method = key.replace(/^(?!nn\.|linalg\.|fft\.|special\.)\w+\./, "tensor.");
   const starts = (name) => name.startsWith(key) || name.startsWith(`aten::${key}`);
   return [
+    among("spellings", (name) => name === method, "spelled"),
     among("overloads", starts, "calls"),
     among("forward", starts, "reaches"),
     among("backward", starts, "its derivative reaches"),
@@ -76,21 +90,22 @@ function looseWays(key) {
 // Returns [{op, why}], best first. `cellsOf` gives the cells whose reasons and findings count.
 function search(text, cellsOf) {
   const query = text.trim();
-  const key = normalised(query);
+  // `no-rule` is a reason code, and no subtraction.
+  const key = /^\w{2,}-[\w-]*$/.test(query) ? query.toLowerCase() : normalised(query);
   if (!key) return OPS.map((op) => ({ op }));
-  const matching = (ways) => OPS.flatMap((op) => {
-    const cells = cellsOf(op);
-    for (const [rank, way] of ways.entries()) {
-      const why = way(op, cells);
-      if (why) return { op, why, rank };
-    }
-    return [];
-  }).sort((a, b) => (a.rank > 0 && a.op.isTest) - (b.rank > 0 && b.op.isTest) || a.rank - b.rank);
+  const matching = (ways) =>
+    OPS.flatMap((op) => {
+      const cells = cellsOf(op);
+      for (const [rank, way] of ways.entries()) {
+        const why = way(op, cells);
+        if (why) return { op, why, rank };
+      }
+      return [];
+    }).sort((a, b) => (a.rank > 0 && a.op.isTest) - (b.rank > 0 && b.op.isTest) || a.rank - b.rank);
 
   // `torch.mm` is a whole name, while `mm` may be the start or a part of one.
-  const exact = exactWays(query, key);
-  const attempts = [[...exact, ...partialWays(key)], looseWays(key)];
-  if (/[.:]/.test(query)) attempts.unshift(exact);
+  const attempts = [[...exactWays(query, key, false), ...partialWays(key)], looseWays(key)];
+  if (/\W/.test(query)) attempts.unshift(exactWays(query, key, true));
   for (const ways of attempts) {
     const found = matching(ways);
     if (found.length) return found;
@@ -106,6 +121,9 @@ function nearNames(query) {
     const own = pairsOf(lastPart(keyOf(op.name)));
     return (2 * [...own].filter((pair) => wanted.has(pair)).length) / (own.size + wanted.size);
   };
-  return OPS.map((op) => [op.name, likeness(op)]).filter(([, share]) => share >= 0.5)
-    .sort((a, b) => b[1] - a[1]).slice(0, 4).map(([name]) => name);
+  return OPS.map((op) => [op.name, likeness(op)])
+    .filter(([, share]) => share >= 0.5)
+    .sort((a, b) => b[1] - a[1] || a[0].length - b[0].length)
+    .slice(0, 4)
+    .map(([name]) => name);
 }

@@ -8,7 +8,10 @@ const NO_DIALOG = { op: "", under: "", in: "", about: "" };
 const SUGGESTED_PAIRS = (() => {
   const alike = TARGETS.filter((target) => target.on === DEFAULT_TARGET.on);
   const stock = alike.filter((target) => !target.rules);
-  const upgrades = stock.slice(1).map((target, i) => [stock[i], target]).reverse();
+  const upgrades = stock
+    .slice(1)
+    .map((target, i) => [stock[i], target])
+    .reverse();
   const repairs = stock.map((one) => [one, alike.find((t) => t.rules && t.torch === one.torch)]);
   return [...upgrades, ...repairs.filter(([, withRules]) => withRules)];
 })();
@@ -20,23 +23,42 @@ const OPTIONS = {
   view: Object.entries(VIEWS),
   release: labelled(unique(TARGETS.map((target) => target.torch)).reverse()),
   on: labelled(unique(TARGETS.map((target) => target.on))),
-  rules: [["off", "stock torch"], ["on", "batch_rules"]],
+  rules: [
+    ["off", "stock torch"],
+    ["on", "batch_rules"],
+  ],
   check: [["", "all checks"], ...labelled(CHECKS)],
   status: [
-    ["", "any status"], ["fault", "any fault"],
+    ["", "any status"],
+    ["fault", "any fault"],
     ...(FINDINGS.size ? [["ordinary", "faults, but no corner cases"]] : []),
     ...labelled(STATUSES),
   ],
   before: TARGET_OPTIONS,
   after: TARGET_OPTIONS,
 };
-const NOUNS = { on: "device and dtype", rules: "choice of rules", before: "target", after: "target" };
+const NOUNS = {
+  on: "device and dtype",
+  rules: "choice of rules",
+  before: "target",
+  after: "target",
+};
 
-const choicesOf = (target) => ({ release: target.torch, on: target.on, rules: target.rules ? "on" : "off" });
+const choicesOf = (target) => ({
+  release: target.torch,
+  on: target.on,
+  rules: target.rules ? "on" : "off",
+});
 const [FIRST_BEFORE, FIRST_AFTER] = SUGGESTED_PAIRS[0] ?? [TARGETS[0], TARGETS.at(-1)];
 const DEFAULTS = {
-  view: "ops", q: "", ...choicesOf(DEFAULT_TARGET), check: "", status: "",
-  before: FIRST_BEFORE.name, after: FIRST_AFTER.name, ...NO_DIALOG,
+  view: "ops",
+  q: "",
+  ...choicesOf(DEFAULT_TARGET),
+  check: "",
+  status: "",
+  before: FIRST_BEFORE.name,
+  after: FIRST_AFTER.name,
+  ...NO_DIALOG,
 };
 
 let state = DEFAULTS;
@@ -50,8 +72,11 @@ function readUrl() {
     if (!Object.hasOwn(DEFAULTS, key) || !value) continue;
     const labels = OPTIONS[key] && new Map(OPTIONS[key]);
     if (!labels || labels.has(value)) state[key] = value;
-    else problems.push(`The link asks for the ${NOUNS[key] ?? key} “${value}”, which this page ` +
-      `does not have. It shows “${labels.get(DEFAULTS[key])}” instead.`);
+    else
+      problems.push(
+        `The link asks for the ${NOUNS[key] ?? key} “${value}”, which this page ` +
+          `does not have. It shows “${labels.get(DEFAULTS[key])}” instead.`,
+      );
   }
   return problems;
 }
@@ -60,14 +85,17 @@ function readUrl() {
 function urlWith(changes) {
   const next = { ...state, ...NO_DIALOG, ...changes };
   const pinned = next.view === "compare" ? ["before", "after"] : ["release"];
-  const kept = Object.entries(next).filter(([key, value]) =>
-    value !== DEFAULTS[key] || pinned.includes(key));
+  const kept = Object.entries(next).filter(
+    ([key, value]) => value !== DEFAULTS[key] || pinned.includes(key),
+  );
   return `#${new URLSearchParams(kept)}`;
 }
 
 // Undefined for a combination that was never recorded. No choice is changed to avoid that.
-const chosenTarget = () => TARGETS.find((target) =>
-  Object.entries(choicesOf(target)).every(([key, value]) => state[key] === value));
+const chosenTarget = () =>
+  TARGETS.find((target) =>
+    Object.entries(choicesOf(target)).every(([key, value]) => state[key] === value),
+  );
 
 // Steps of one `run`, such as the letters of a search, share an entry in the history.
 function go(url, run = "") {
