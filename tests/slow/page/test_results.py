@@ -45,12 +45,17 @@ def test_a_finding_lists_its_ops(small):
 def test_corner_cases_look_different(small):
     assert cause_of("index_fill").ordinary and not cause_of("fft.fft2").ordinary
     page = small("status=wrong")
-    corner, ordinary = (page.find(f"#grid tbody tr:nth-child({n}) .sign") for n in (1, 2))
+    corner, ordinary = (page.find(f"#grid tbody tr:nth-child({n}) td .wrong") for n in (1, 2))
     for name in ("background-color", "border-top-style"):
         assert corner.value_of_css_property(name) != ordinary.value_of_css_property(name)
     corner.click()
     assert "Corner case" in page.dialog and "dim=()" in page.dialog
     assert small("status=ordinary").ops == ["index_fill"]
+
+
+def test_corner_cases_look_different_in_the_full_grid(shipped):
+    page = shipped("q=fft.fft2")
+    assert page.find("#grid tbody td .sign").value_of_css_property("border-top-style") == "dashed"
 
 
 def test_the_keyboard_reaches_explanations(small):
@@ -89,6 +94,13 @@ def test_on_a_phone_an_op_is_a_card_with_its_faults_first(small):
     assert "error" in lines[2] and lines[-2:] == ["grad", "Otherwise: 1 pass"]
     card = small("q=index_fill", phone=True).find(".card").text
     assert plain(cause_of("index_fill").when) in card and "With batch_rules it passes" in card
+
+
+def test_a_card_claims_no_faults_only_if_it_has_every_result(small):
+    assert "No faults" in small("release=2.14&q=sin", phone=True).find(".card").text
+    for state, options in (("&check=grad", []), ("", ["--status", "pass"])):
+        card = small(f"q=index_fill{state}", options=options, phone=True).find(".card")
+        assert "pass" in card.text and "No faults" not in card.text
 
 
 def test_the_summary_shows_every_release_but_on_a_phone_the_chosen_one(small):

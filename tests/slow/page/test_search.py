@@ -4,6 +4,7 @@ from urllib.parse import quote
 
 import pytest
 
+from vmap_conformance.records.findings_file import shipped_findings
 from vmap_conformance.records.names import shipped_index
 
 WARNING = "We have not yet implemented the batching rule for aten::histc. Please file an issue."
@@ -45,6 +46,12 @@ def test_a_word_is_not_sought_inside_reason_codes(shipped):
 def test_a_whole_reason_code_matches(small):
     page = small("q=not-differentiable")
     assert (page.ops, page.texts(".why")) == (["histc"], ["has the reason not-differentiable"])
+
+
+def test_a_pasted_error_finds_the_ops_that_raise_it(shipped):
+    finding = next(finding for finding in shipped_findings() if finding.errors)
+    page = shipped("q=" + quote(f"RuntimeError: {finding.errors[0]} (and so on)"))
+    assert any(finding.title.replace("`", "") in why for why in page.texts(".why"))
 
 
 def test_an_unknown_name_offers_near_ones(small):

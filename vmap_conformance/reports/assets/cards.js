@@ -34,7 +34,8 @@ function resultsOf(op, target, checks, prominent) {
   const counts = grouped(rest.map(cellOf), (cell) => cell.status)
     .map((cells) => `${cells.length} ${cells[0].status}`)
     .join(", ");
-  const lead = first.length ? "Otherwise" : "No faults";
+  const hasAll = target.isWhole && recorded.length === row.size;
+  const lead = first.length ? "Otherwise" : hasAll ? "No faults" : "Shown";
   return [
     lines(first),
     rest.length > 0 && element("details", element("summary", `${lead}: ${counts}`), lines(rest)),

@@ -28,9 +28,6 @@ function compareView() {
       lopsided &&
         `Only ${plural(shared.length, "check")} can be compared, because one side comes ` +
           "from a smaller sweep. A difference may also be due to the calls that this sweep left out.",
-      !(before.isWhole && after.isWhole) &&
-        "This page was written with only some statuses, so " +
-          "changes to or from the others are missing.",
     ],
     count: [
       element("strong", changes.length ? plural(changes.length, "change") : "No changes"),

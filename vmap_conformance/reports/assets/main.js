@@ -2,6 +2,7 @@
 
 // Each returns any of: notices, count, hasLegend and content.
 const DRAW_VIEW = { ops: opsView, compare: compareView, summary: summaryView, guide: guideView };
+const SOME_STATUSES = "This page was written with only some statuses. Other results are left out.";
 const fields = $("filters").elements;
 let drawn = {}; // the view under the dialog
 
@@ -27,7 +28,8 @@ function drawView(problems) {
     tab.ariaCurrent = tab.dataset.view === state.view ? "page" : null;
   }
   document.body.dataset.view = state.view;
-  fill($("notices"), [...problems, ...notices].filter(Boolean).map(notice));
+  const omission = TARGETS.some((target) => !target.isWhole) && SOME_STATUSES;
+  fill($("notices"), [...problems, omission, ...notices].filter(Boolean).map(notice));
   fill($("count"), count);
   fill($("legend"), hasLegend && legend());
   fill($("view"), content);

@@ -47,7 +47,7 @@ function summaryView() {
         `The records of ${smaller.map((t) => t.torch).join(" and ")} come ` +
           "from a smaller sweep, so fewer faults there need not mean that any were fixed.",
     ],
-    count: [
+    count: chosen.isWhole && [
       element("strong", `${plural(faulty.length, "op")} with a fault`),
       ` on ${chosen.label}.`,
       corners.length > 0 && ` Of those, ${corners.length} fail only in corner cases.`,
