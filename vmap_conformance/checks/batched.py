@@ -110,7 +110,9 @@ def dtype_cases(pool: Pool) -> Iterator[Case]:
             yield Case(sample, (place(sample, subset, size=2),))
     for sample in pool.derive(pool.own, [derived.numbers_beyond_the_dtype], _runs, per_kind=1):
         yield Case(sample, (place(sample, (0,), size=2),))
-    for sample in (sample for sample in pool.corners if sample.derivation == "dtype"):
+    for sample in (
+        sample for sample in pool.corners + pool.rarities if sample.derivation == "dtype"
+    ):
         yield Case(sample, (place(sample, subsets(sample)[0], size=2),))
     for source in pool.some(pool.own, 6):
         for sample in derived.keyed(derived.single_precision, source):

@@ -33,6 +33,8 @@ def differentiated(pool: Pool, stack: Stack) -> Iterator[Case]:
         own, made = (
             (own[:12], special + others) if is_shared else (own[: 4 if order == 2 else 2], [])
         )
+    if stack.names in (("grad",), ("jvp",)):  # the Jacobians have the same formulas
+        corners = corners + pool.differentiable_rarities
     for index, sample in enumerate([*own, *made, *corners]):
         choices = _argument_choices(sample, index, pool.thorough)
         # The dtype of a tangent depends on which operands have one.

@@ -18,7 +18,13 @@ from vmap_conformance.samples.sample import Sample
 from vmap_conformance.transforms import forms
 from vmap_conformance.transforms.steps import Step
 
-_RANKS = {"transposed": range(2, 33), "channels-last": (4, 5), "expanded": range(1, 33)}
+_RANKS = {
+    "transposed": range(2, 33),
+    "channels-last": (4, 5),
+    "expanded": range(1, 33),
+    "expanded index": range(2, 33),
+}
+_UNCHECKED = Trait.TRUSTS_ITS_INPUT | Trait.TRUSTS_ITS_INDICES
 
 
 def cases(pool: Pool) -> Iterator[Case]:
@@ -33,29 +39,35 @@ def cases(pool: Pool) -> Iterator[Case]:
     for index, sample in enumerate(pool.some(calm, 4) + pool.some(sized, 4)):
         everything, *parts = subsets(sample)
         choices = [everything, *parts[: None if pool.thorough else 1 if index == 0 else 0]]
-        for strides in ("contiguous", "transposed", "channels-last", "expanded"):
-            source = _with_equal_rows(sample) if strides == "expanded" else sample
-            if strides == "expanded" and ((index and not pool.thorough) or source.eager.fails):
+        for strides in ("contiguous", *_RANKS):
+            if strides != "contiguous" and not _positions(sample, strides):
                 continue
-            if strides == "contiguous" or _positions(source, strides):
-                for subset in choices:
-                    yield Case(source, (place(source, subset),), strides=strides)
+            if strides == "expanded" and index and not pool.thorough:
+                continue
+            source = _with_equal_rows(sample, strides) if "expanded" in strides else sample
+            for subset in choices if not source.eager.fails else ():
+                yield Case(source, (place(source, subset),), strides=strides)
 
 
 def _positions(sample: Sample, strides: str) -> list[int]:
     def suits(position: int, tensor: Tensor) -> bool:
-        if strides == "expanded" and (position in sample.eager.mutated or not is_inexact(tensor)):
-            return False
+        if "expanded" in strides:
+            is_wanted = is_inexact(tensor) is (strides == "expanded")
+            is_safe = is_inexact(tensor) or not sample.op.traits & _UNCHECKED
+            if position in sample.eager.mutated or not (is_wanted and is_safe):
+                return False
         return tensor.numel() > 1 and tensor.dim() in _RANKS.get(strides, ())
 
     return [i for i, tensor in enumerate(sample.tensors) if suits(i, tensor)]
 
 
-def _with_equal_rows(sample: Sample) -> Sample:
+def _with_equal_rows(sample: Sample, strides: str) -> Sample:
     def change(tensor: Tensor) -> Tensor:
         return tensor[:1].expand_as(tensor).clone()
 
-    made = sample.map_tensors("values", "equal rows", change, _positions(sample, "expanded"))
+    made = sample.map_tensors(
+        "values", f"equal rows to be {strides}", change, _positions(sample, strides)
+    )
     return replace(made, key=f"{sample.key}/equal_rows")
 
 

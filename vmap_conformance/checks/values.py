@@ -8,7 +8,7 @@ from vmap_conformance.batching.spread import place, subsets
 from vmap_conformance.checks.case import Case, Check, Promise, Setting, Trial
 from vmap_conformance.checks.stack import Stack
 from vmap_conformance.ops.tensors import is_inexact
-from vmap_conformance.samples.derived import arguments_of
+from vmap_conformance.samples.derived import arguments_of, inexact_of
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.special import Special, special_values
 from vmap_conformance.transforms import forms
@@ -35,20 +35,26 @@ def cases(pool: Pool) -> Iterator[Case]:
                 yield Case(sample, (place(sample, everything),), special=special)
                 if pool.thorough or (index == 0 and (count < 2 or not is_data)):
                     yield Case(sample, (place(sample, alone),), special=replace(special, lane=0))
+        if inexact_of(sample)[:2] == [0, 1] and sample.tensors[0].shape == sample.tensors[1].shape:
+            # NaN beside NaN, and one infinity less another.
+            for entry, value in list(special_values(sample, 0))[: 1 if index else 2]:
+                special = Special(0, _LATER_LANE, entry, value, also_in=(1,))
+                yield Case(sample, (place(sample, everything),), special=special)
 
 
 def build(case: Case, setting: Setting) -> Trial:
     trial = Stack(("vmap",)).build(case, setting)
     if case.special is None:
         return trial
-    position, lane = case.special.position, case.special.lane
-    batch = trial.inputs[position].clone()
-    batch[lane] = case.special.put_into(batch[lane])
-    valid_first = partial(forms.after_a_valid_call, valid={position: trial.inputs[position]})
+    valid = {i: trial.inputs[i] for i in (case.special.position, *case.special.also_in)}
+    batches, lane = [batch.clone() for batch in valid.values()], case.special.lane
+    for batch in batches:
+        batch[lane] = case.special.put_into(batch[lane])
+    valid_first = partial(forms.after_a_valid_call, valid=valid)
     return replace(
         trial,
         steps=[Step(valid_first, None), *trial.steps],
-        inputs=forms.replaced(trial.inputs, [position], [batch]),
+        inputs=forms.replaced(trial.inputs, list(valid), batches),
         promise=Promise.MIRRORS,
         loop_key=None,
     )

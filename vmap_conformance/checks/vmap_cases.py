@@ -25,6 +25,9 @@ def batched(pool: Pool) -> Iterator[Case]:
     for sample in of_one_dtype(pool.corners):
         for subset in subsets(sample)[: None if pool.thorough else 3]:
             yield Case(sample, (place(sample, subset),))
+    for sample in of_one_dtype(pool.rarities):
+        for subset in subsets(sample)[: None if pool.thorough else 2]:
+            yield Case(sample, (place(sample, subset),))
     # An empty input may leave an output that no batched tensor reaches, which vmap must expand.
     for sample in pool.some([s for s in pool.own if not all(t.numel() for t in s.tensors)], 2):
         layouts = (kinds.out_dim_second(sample, place(sample, s)) for s in subsets(sample)[:3])

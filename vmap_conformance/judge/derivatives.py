@@ -13,6 +13,7 @@ from vmap_conformance.judge.dispute import About, Dispute
 from vmap_conformance.judge.ruling import tolerance_of
 
 _FAR_NEARER = 50
+_RESOLVED = 1e-3
 
 
 def is_spread_nan(dispute: Dispute) -> Tensor | bool:
@@ -115,7 +116,9 @@ def is_autograd_wrong(dispute: Dispute) -> Tensor | bool:
     is_wrong = differences.contradict(dispute.want)
     if dispute.case.projected:  # each entry of an output is made of the same wrong formula
         leaves = by_leaf(is_wrong, dispute.wanted)
-        is_wrong = torch.cat([leaf.any().expand_as(leaf) for leaf in leaves])
+        # So may another output be, unless it is off by less than differences can judge instead.
+        is_wrong = is_wrong.any() & (dispute.gap > _RESOLVED * dispute.want.abs())
+        is_wrong |= torch.cat([leaf.any().expand_as(leaf) for leaf in leaves])
     return sides_with_transform | is_wrong
 
 

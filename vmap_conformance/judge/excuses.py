@@ -13,6 +13,7 @@ from vmap_conformance.judge.refusals import is_needless_guard, refusal_code
 from vmap_conformance.judge.ruling import has_constant_lanes, tolerance_of
 from vmap_conformance.judge.undefined import cholesky_fails, writes_collide
 from vmap_conformance.ops.quirks import Trait
+from vmap_conformance.samples.derived import is_made_by, python_scalars
 
 _VALUES = About.REFERENCE | About.DIFFERENCES
 
@@ -34,7 +35,9 @@ def _is_needless_guard(dispute: Dispute) -> bool:
 
 def _is_tensor_for_number(dispute: Dispute) -> bool:
     assert dispute.answer.error
-    is_made_up = dispute.sample.derivation == "dtype"
+    is_made_up = dispute.sample.derivation == "dtype" or is_made_by(
+        dispute.sample, [python_scalars]
+    )
     return is_made_up and refusal_code(dispute.answer.error) == "data-dependent"
 
 

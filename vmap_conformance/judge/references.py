@@ -22,6 +22,7 @@ from vmap_conformance.transforms.stopped import holding_constants
 Loops = dict[Hashable, Answer]  # the plain references of one sample, by `Trial.loop_key`
 
 _MAX_NUDGE_PAIRS = 64
+_MAX_ROWS = 150
 
 
 class References:
@@ -49,9 +50,13 @@ class References:
 
     @cached_property
     def by_reverse_mode(self) -> Answer:
-        """The same, with each tangent of plain forward mode taken by two backward passes."""
+        """The same, with each tangent of plain forward mode taken by reverse mode."""
+        # Two backward passes are cheaper than one for each output, but rest on a further formula.
+        rows = sum(output.numel() for output in self._trial.case.sample.eager.outputs)
         layers = [
-            partial(form, jvp=torch.autograd.functional.jvp)
+            partial(
+                form, jvp=forms.reverse_jvp if rows <= _MAX_ROWS else torch.autograd.functional.jvp
+            )
             if form.keywords.get("jvp") is forms.forward_ad_jvp
             else form
             for form in self._trial.reference_forms()

@@ -21,7 +21,7 @@ _SIZE_NAMES = ("output_size", "size")
 _MAX_BINS = 200
 
 
-def _real(sample: Sample) -> list[int]:
+def real_of(sample: Sample) -> list[int]:
     """Real tensors whose entries may be anything, which those of a definite matrix may not."""
     tensors = sample.tensors
     return [
@@ -31,26 +31,32 @@ def _real(sample: Sample) -> list[int]:
 
 def on_edges(sample: Sample) -> Iterator[Sample]:
     """Values exactly on the call's bounds, on the bins between them, and on -1 and 1."""
-    numbers = [v for _, v in sample.template.constants() if type(v) in (int, float)]
-    bounds = [n for n in numbers if isinstance(n, float)] or numbers[1:]
+    bounds = bounds_of(sample)
     edges = [*bounds, -1.0, 1.0]
-    counts = [n for n in numbers if isinstance(n, int) and 1 < n <= _MAX_BINS]
+    counts = [n for _, n in sample.template.constants() if type(n) is int and 1 < n <= _MAX_BINS]
     if counts and len(set(bounds)) > 1:
         low, high = min(bounds), max(bounds)
         edges += [low + (high - low) * i / counts[0] for i in range(1, counts[0])]
-
-    def change(tensor: Tensor) -> Tensor:
-        index = torch.arange(tensor.numel(), device=tensor.device).reshape(tensor.shape)
-        values = torch.tensor(edges, dtype=torch.float64).to(tensor)
-        return tensor.where(index % 4 == 3, values[(index - index // 4) % len(edges)])
-
-    for position in _real(sample)[:2]:
+    for position in real_of(sample)[:2]:
+        change = partial(with_edges, edges=edges)
         yield sample.map_tensors("edges", f"tensor {position} on edges", change, [position])
+
+
+def bounds_of(sample: Sample) -> list[float]:
+    numbers = [v for _, v in sample.template.constants() if type(v) in (int, float)]
+    return [n for n in numbers if isinstance(n, float)] or numbers[1:]
+
+
+def with_edges(tensor: Tensor, edges: Sequence[float]) -> Tensor:
+    """Every fourth entry stays, so that lanes still differ."""
+    index = torch.arange(tensor.numel(), device=tensor.device).reshape(tensor.shape)
+    values = torch.tensor(edges, dtype=torch.float64).to(tensor)
+    return tensor.where(index % 4 == 3, values[(index - index // 4) % len(edges)])
 
 
 def ties(sample: Sample) -> Iterator[Sample]:
     """Few distinct values, and a second operand that coincides with the first."""
-    positions = _real(sample)
+    positions = real_of(sample)
     for first in positions[:1]:
         if sample.tensors[first].numel() > 1:
             yield sample.map_tensors(
@@ -66,7 +72,7 @@ def ties(sample: Sample) -> Iterator[Sample]:
 
 def _first_alike(sample: Sample) -> list[int]:
     """The first two real tensors, if they have one shape and dtype."""
-    pair = _real(sample)[:2]
+    pair = real_of(sample)[:2]
     kinds = {(sample.tensors[i].shape, sample.tensors[i].dtype) for i in pair}
     return pair if len(pair) == 2 and len(kinds) == 1 else []
 
@@ -82,7 +88,7 @@ def real_beside_complex(sample: Sample) -> Iterator[Sample]:
     def change(tensor: Tensor) -> Tensor:
         return torch.complex(tensor, 0.5 - tensor / 4)
 
-    positions = [i for i in _real(sample) if sample.tensors[i].itemsize >= 4]
+    positions = [i for i in real_of(sample) if sample.tensors[i].itemsize >= 4]
     for position in positions[:2] if len(positions) == 2 else ():
         yield sample.map_tensors("dtype", f"tensor {position} complex", change, [position])
 
@@ -126,13 +132,13 @@ def _at_full_length(sample: Sample) -> Sample:
     return sample
 
 
-def _key_in(sample: Sample, parameter: Parameter) -> ArgumentKey:
+def key_in(sample: Sample, parameter: Parameter) -> ArgumentKey:
     is_positional = parameter.position in sample.template.arguments
     return parameter.position if is_positional and parameter.position else parameter.name
 
 
 def output_of_size_one(sample: Sample) -> Iterator[Sample]:
-    keys = {_key_in(sample, p) for p in sample.op.parameters if p.name in _SIZE_NAMES}
+    keys = {key_in(sample, p) for p in sample.op.parameters if p.name in _SIZE_NAMES}
     for key, value in sample.template.constants():
         if key in keys and isinstance(value, int | tuple | list):
             ones = 1 if isinstance(value, int) else (1,) * len(value)
@@ -150,7 +156,7 @@ def with_a_shorter_window(sample: Sample) -> Iterator[Sample]:
         shorter = sample.map_tensors(
             "size", "last tensor shorter", lambda t: t[:length].clone(), last
         )
-        names = {_key_in(sample, p) for p in sample.op.parameters if p.name.endswith("_length")}
+        names = {key_in(sample, p) for p in sample.op.parameters if p.name.endswith("_length")}
         yield from (shorter.with_argument("size", key, length) for key in sorted(names, key=str))
 
 
@@ -166,7 +172,7 @@ def options_unseen_in(samples: Sequence[Sample]) -> Derivation:
     """Each boolean and enumerated option at the values that none of these samples gives it."""
 
     def value_in(sample: Sample, parameter: Parameter) -> Any:
-        value = sample.template.arguments.get(_key_in(sample, parameter), parameter.default)
+        value = sample.template.arguments.get(key_in(sample, parameter), parameter.default)
         return value if isinstance(value, bool | str | None) else ...
 
     def other_options(sample: Sample) -> Iterator[Sample]:
@@ -180,7 +186,7 @@ def options_unseen_in(samples: Sequence[Sample]) -> Derivation:
             if value is not ... and parameter.name not in CONTRACT_OPTIONS:
                 seen = {value_in(other, parameter) for other in samples} if choices else ()
                 for choice in (choice for choice in choices if choice not in seen):
-                    yield sample.with_argument("options", _key_in(sample, parameter), choice)
+                    yield sample.with_argument("options", key_in(sample, parameter), choice)
 
     return other_options
 

@@ -8,7 +8,7 @@ from itertools import chain
 from vmap_conformance.ops.op import NotApplicable, Op
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import generator_from
-from vmap_conformance.samples import corners, derived
+from vmap_conformance.samples import corners, derived, rarities
 from vmap_conformance.samples.derived import Derivation
 from vmap_conformance.samples.differentiable import for_derivatives
 from vmap_conformance.samples.drawing import draw_samples
@@ -20,6 +20,7 @@ from vmap_conformance.samples.vary import with_distinct_lanes
 # In what a derivation's further sources must differ from its earlier ones, and how many it takes.
 _FURTHER_SOURCES: dict[Derivation, tuple[Callable[[Sample], Hashable], int]] = {
     corners.on_edges: (modes_of, 11),
+    rarities.one_size_of_one: (modes_of, 6),
     derived.identity_matrices: (path_of, 3),
     derived.python_scalars: (has_a_float, 1),
     derived.size_one_operands: (path_of, 1),
@@ -79,6 +80,21 @@ class Pool:
     @cached_property
     def corners(self) -> list[Sample]:
         return list(self._in_corners(self.own, values_from=3))
+
+    @cached_property
+    def rarities(self) -> list[Sample]:
+        if Trait.USERS_OWN in self.op.traits:
+            return []
+        of_values = () if Trait.NEEDS_GENERIC_VALUES in self.op.traits else rarities.OF_VALUES
+        derivations = [*of_values, *rarities.OF_FORM, rarities.telling_options(self.own)]
+        return list(self.derive(self.own, derivations, _is_in_domain))
+
+    @cached_property
+    def differentiable_rarities(self) -> list[Sample]:
+        if self.op.traits & (Trait.USERS_OWN | Trait.NEEDS_GENERIC_VALUES):
+            return []
+        made = self.derive(self._for_derivatives, rarities.AT_KINKS, _is_in_domain, per_kind=1)
+        return [sample for sample in map(for_derivatives, made) if sample]
 
     @cached_property
     def invalid(self) -> list[Sample]:
@@ -179,17 +195,12 @@ class Pool:
         yield from of_form if self.source else _without_repeats(of_form)
 
     def _in_corners(self, sources: Sequence[Sample], values_from: int = 1) -> Iterator[Sample]:
-        def is_in_domain(sample: Sample) -> bool:
-            return (
-                bool(sample.eager.outputs) and sample.has_finite_outputs and not sample.eager.grows
-            )
-
         of_values = () if Trait.NEEDS_GENERIC_VALUES in self.op.traits else corners.OF_VALUES
         # A user's function is asked about values alone: other forms would show torch's faults.
         of_form = [*corners.OF_FORM, corners.options_unseen_in(sources)]
         of_form = [] if Trait.USERS_OWN in self.op.traits else of_form
-        yield from self.derive(sources, of_values, is_in_domain, per_kind=values_from)
-        yield from self.derive(sources, of_form, is_in_domain, per_kind=1)
+        yield from self.derive(sources, of_values, _is_in_domain, per_kind=values_from)
+        yield from self.derive(sources, of_form, _is_in_domain, per_kind=1)
 
     def _distinct(self, sample: Sample) -> Sample:
         return with_distinct_lanes(sample, generator_from(self.seed, self.op.name, sample.label))
@@ -201,3 +212,7 @@ def _without_repeats(samples: Iterable[Sample]) -> Iterable[Sample]:
     for sample in samples:
         firsts.setdefault(sample.call_text, sample)
     return firsts.values()
+
+
+def _is_in_domain(sample: Sample) -> bool:
+    return bool(sample.eager.outputs) and sample.has_finite_outputs and not sample.eager.grows

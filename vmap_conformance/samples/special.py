@@ -15,20 +15,23 @@ from vmap_conformance.samples.sample import Sample
 class Special:
     position: int
     lane: int
-    entry: int  # in the flattened tensor
+    entry: int | None  # in the flattened tensor; None for all
     value: float
+    also_in: tuple[int, ...] = ()  # the positions of other tensors that get it too
 
     def __str__(self) -> str:
-        return f"entry {self.entry} of tensor {self.position} is {self.value} in lane {self.lane}"
+        entry = "every entry" if self.entry is None else f"entry {self.entry}"
+        tensors = " and ".join(map(str, (self.position, *self.also_in)))
+        return f"{entry} of tensor {tensors} is {self.value} in lane {self.lane}"
 
     def put_into(self, tensor: Tensor) -> Tensor:
         """A copy of one lane's tensor, with the value in it."""
         changed = tensor.clone(memory_format=torch.contiguous_format)
-        changed.view(-1)[self.entry] = self.value
+        changed.view(-1)[slice(None) if self.entry is None else self.entry] = self.value
         return changed
 
 
-def special_values(sample: Sample, position: int) -> Iterator[tuple[int, float]]:
+def special_values(sample: Sample, position: int) -> Iterator[tuple[int | None, float]]:
     """Entries and the values to give them, the most telling first."""
     tensor, traits = sample.tensors[position], sample.op.traits
     if not (tensor.numel() and has_arithmetic(tensor.dtype)) or tensor.dtype is torch.bool:
@@ -36,13 +39,22 @@ def special_values(sample: Sample, position: int) -> Iterator[tuple[int, float]]
     if is_inexact(tensor):
         if Trait.LOOPS_BY_VALUE not in traits:
             yield 0, torch.nan
-            yield from ((-1, torch.inf), (0, torch.finfo(tensor.dtype).max), (-1, -torch.inf))
+            extremes = torch.finfo(tensor.dtype)
+            yield from ((-1, torch.inf), (0, extremes.max), (-1, -torch.inf))
+            yield from ((None, -torch.inf), (0, extremes.min), (0, extremes.tiny))
     elif Trait.TRUSTS_ITS_INPUT not in traits and Trait.TRUSTS_ITS_INDICES not in traits:
         limits = torch.iinfo(tensor.dtype)
         values = [*_near_the_range(sample, tensor)]
         if tensor.itemsize < 4:  # a wider one may be a count, and ask for all the memory there is
             values += [(0, limits.max), (-1, limits.min)]
+        elif _is_elementwise_on_integers(sample):
+            values += [(0, limits.max)]
         yield from ((at, n) for at, n in dict.fromkeys(values) if limits.min <= n <= limits.max)
+
+
+def _is_elementwise_on_integers(sample: Sample) -> bool:
+    tensors = (*sample.tensors, *sample.eager.outputs)
+    return len({(tensor.shape, tensor.dtype) for tensor in tensors}) == 1
 
 
 def _near_the_range(sample: Sample, index: Tensor) -> Iterator[tuple[int, int]]:

@@ -83,7 +83,7 @@ def restrided(fn: Fn, kind: str, at: Sequence[int]) -> Fn:
     """Gives some arguments other strides. An expanded one must have equal rows already."""
 
     def change(x: Any) -> Any:
-        if kind == "expanded":
+        if "expanded" in kind:
             return x[:1].expand_as(x)
         if kind == "transposed":
             return x.mT.contiguous().mT
