@@ -64,9 +64,11 @@ def tied_with_excluded(src):
 _AFFINE = randn(2), randn(2)
 _MASKED_ROW = values([0, -torch.inf], [-torch.inf, -torch.inf])
 _INDEX = [0, 2, 0, 0, 2, 0]
+_SPREAD = values([3, 0, 0, 0], [0, 2, 0, 0], [0, 0, 0.5, 0])
 
 CASES = {
     "layer_norm": (module(nn.LayerNorm(3)), randn(2, 3), randn(3), randn(3)),
+    "layer_norm_bias_only": (lambda x, b: F.layer_norm(x, (3,), None, b), randn(2, 3), randn(3)),
     "native_layer_norm": (
         lambda x, w: torch.native_layer_norm(x, (2, 3), w, None, 0.5)[0],
         *(randn(1, 2, 3), randn(2, 3)),
@@ -76,6 +78,10 @@ CASES = {
     "batch_norm_without_statistics": (
         lambda x: aten._native_batch_norm_legit(x, None, None, True, 0.1, 1e-5)[0],
         randn(4, 2),
+    ),
+    "batch_norm_bias_only": (
+        lambda x, bias: F.batch_norm(x, None, None, bias=bias, training=True),
+        *(randn(4, 2), randn(2)),
     ),
     "instance_norm": (module(nn.InstanceNorm1d(2, affine=True)), randn(2, 2, 4), *_AFFINE),
     "weight_norm": (lambda v, g: torch._weight_norm(v, g, 0), randn(2, 3), randn(2, 1)),
@@ -116,7 +122,14 @@ CASES = {
     "eigvals": (lambda A: linalg.eigvals(A).sin().sum(), values([0, -1], [1, 0])),
     "nuclear_norm": (lambda A: linalg.norm(A, "nuc"), eye(3)),
     "nuclear_norm_wide": (lambda A: torch.norm(A, "nuc", (2, 0), True), crandn(3, 2, 2)),
+    "pinv_cut_off": (lambda A: linalg.pinv(A, rtol=0.5), _SPREAD + randn(3, 4) / 9),
+    "pinv_ranks": (
+        lambda A: linalg.pinv(A, atol=values(0, 1, 2.5, 9)),
+        crandn(4, 3) / 20 + _SPREAD.mT,
+    ),
+    "pinverse": (lambda A: A.pinverse(0.5), _SPREAD),
     "cumprod": (lambda x: x.cumprod(1), values([1, 0, 2, 0, 1], [1e-9, 2, -1, 0.5, 1])),
+    "cumprod_without_zeros": (lambda x: x.cumprod(0), values(1, 0.01, -2)),
     "cumprod_in_place": (lambda x: x.clone().cumprod_(0), values(1, 0, 2)),
     "prod": (lambda x: x.prod(1), values([1, 0, 2], [0, 0, 0], [1, 2, -1])),
     "vander": (linalg.vander, values(0, 1, -0.5, 0.3)),
@@ -154,6 +167,7 @@ CASES = {
     "pow_in_place": (lambda x, y: x.clone().pow_(y), values(2), values(0)),
     "pow_complex": (lambda x, y: x**y + 2j**x + x**1j, values(1.5, 2), crandn(2)),
     "float_power": (torch.float_power, values(2, 3), values(0, 1)),
+    "float_power_in_place": (lambda x, y: x.clone().float_power_(y), values(2, 3), values(0, 1)),
     "sinc": (torch.sinc, values(0, 1e-3, 0.149, -0.151, 2)),
     "logit": (lambda x: x.logit(0.2), values(0, 0.4, 1)),
     "polar": (torch.polar, values(0, -1, 1), randn(3)),

@@ -199,3 +199,26 @@ def test_plain_autograd_is_untouched():
     x = randn(3, 3).requires_grad_()
     nodes = [y.grad_fn.name() for y in (F.layer_norm(x, (3,)), x.det(), x.logcumsumexp(0))]
     assert nodes == ["NativeLayerNormBackward0", "LinalgDetBackward0", "LogcumsumexpBackward0"]
+
+
+def test_weight_norm_of_transposed_lanes_is_contiguous():
+    def flat(v, g):
+        return torch._weight_norm(v.mT, g, 1).view(-1)
+
+    v, g = randn(2, 2, 2, 3), randn(2, 1, 3, 1)
+    assert_close(vmap(flat)(v, g), torch.stack(list(map(flat, v, g))))
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "of_the_repair"),
+    [
+        (torch.std, values(1, 2, 4), "aten::var.correction"),
+        (lambda x: x.cumprod(0), values(1, 2, 4), "aten::constant_pad_nd"),
+        (lambda A: torch.linalg.pinv(A, rtol=0.1), eye(2), "aten::linalg_inv_ex"),
+    ],
+    ids=["std", "cumprod", "pinv"],
+)
+def test_harmless_values_keep_torchs_formula(function, x, of_the_repair):
+    with Recorder() as recorder:
+        jacfwd(jacfwd(function))(x)
+    assert of_the_repair not in recorder.names

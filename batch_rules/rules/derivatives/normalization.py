@@ -12,11 +12,13 @@ from batch_rules.rules.derivatives.orders import FORWARD, REVERSE, modes
 from batch_rules.rules.derivatives.surrogates import Stock, derivatives_of, widened
 
 
-def _is_beyond_fused_kernels(*args: Any) -> bool:
+def _is_beyond_fused_kernels(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
     """The derivative of their gradient is right in either mode, but nothing further is."""
+    if weight is None and bias is not None and modes(bias)[:2] == [REVERSE, REVERSE]:
+        return True  # without a weight, the gradient of the bias's gradient raises
     if internals.derivative_modes() in ([], [REVERSE]) and not is_in_plain_forward_mode():
         return False  # the quick way out, for every layer of a model under `vmap(grad)`
-    taken = modes(*args)
+    taken = modes(x, weight, bias)
     return len(taken) > 2 or taken[1:] == [FORWARD]
 
 
@@ -30,7 +32,11 @@ def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, shape: list[i
     return y if bias is None else y + bias.reshape(shape)
 
 
-@derivatives_of("aten::layer_norm", "aten::native_layer_norm", when=_is_beyond_fused_kernels)
+@derivatives_of(
+    "aten::layer_norm",
+    "aten::native_layer_norm",
+    when=lambda x, _, weight, bias, *rest: _is_beyond_fused_kernels(x, weight, bias),
+)
 def layer_norm(
     _: Any, x: Tensor, normalized_shape: list[int], weight: Any, bias: Any, eps: float, *rest: Any
 ) -> Tensor:
@@ -43,7 +49,7 @@ def _declare_per_channel(name: str, across_samples: bool, switch: int | None, ep
 
     def is_needed(*args: Any) -> bool:
         uses_own = args[0].dim() > 1 and (switch is None or args[switch])
-        return uses_own and _is_beyond_fused_kernels(*args)
+        return uses_own and _is_beyond_fused_kernels(*args[:3])
 
     @derivatives_of(name, when=is_needed)
     def surrogate(_: Any, *args: Any) -> Tensor:
@@ -74,11 +80,11 @@ def _is_beyond_fused_weight_norm(v: Tensor, g: Tensor, dim: int) -> bool:
 )
 def weight_norm(stock: Stock, v: Tensor, g: Tensor, dim: int) -> Tensor:
     """The fused kernel has no batching rule, no forward mode, and a wrong second derivative."""
-    wide = widened(v)
+    wide, g = widened(v).contiguous(), g.contiguous()
     others = [d for d in range(v.dim()) if dim == -1 or d != dim % v.dim()]
     squares = (wide * wide.conj()).real if v.is_complex() else wide.square()
     lengths = squares.sum(others, keepdim=dim != -1).sqrt() if others else wide.abs()
     is_fused = dim in (0, v.dim() - 1) and v.dtype is not torch.float16
     if is_fused and g.numel() == lengths.numel():  # that kernel reads `g` as a flat list
-        wide, g = wide.contiguous(), g.reshape(lengths.shape)
+        g = g.reshape(lengths.shape)
     return (wide * (widened(g) / lengths)).to(torch.result_type(v, g))

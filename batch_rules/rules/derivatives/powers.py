@@ -79,6 +79,7 @@ def _without_masks(stock: Stock, x: Tensor, y: Tensor) -> Tensor:
 
 
 also_in_place("aten::pow_.Tensor", "aten::pow.Tensor_Tensor", when=_may_be_wrong)
+also_in_place("aten::float_power_.Tensor", "aten::float_power.Tensor_Tensor", when=_may_be_wrong)
 take_apart("aten::float_power.Tensor_Tensor", when=_may_be_wrong)
 
 

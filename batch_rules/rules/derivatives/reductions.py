@@ -54,7 +54,7 @@ def std(stock: Stock, x: Tensor, dim: Any, correction: Any, keepdim: bool) -> An
     args = x, dim or None, correction, keepdim
     if not at_higher_order(x):
         return stock(*args)
-    if is_tangent_differentiated(x):
+    if is_tangent_reversed(x):
         return repaired(constant(stock, *args), _root_of_variance, *args)
     value = stock(*args)
     if everywhere(lambda: (value if isinstance(value, Tensor) else value[0]) != 0):

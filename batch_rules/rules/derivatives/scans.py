@@ -11,6 +11,7 @@ from torch import Tensor
 from batch_rules.rules.derivatives.orders import (
     FORWARD,
     REVERSE,
+    can_divide_by,
     everywhere,
     is_tangent_differentiated,
     modes,
@@ -40,7 +41,14 @@ def earlier(x: Tensor, distance: int, fill: float) -> Tensor:
     return F.pad(x[..., :-distance], (distance, 0), value=fill)
 
 
-@derivatives_of("aten::cumprod", when=is_tangent_differentiated)
+def _has_small_factors_over_a_tangent(x: Tensor, *_: Any) -> bool:
+    if not is_tangent_differentiated(x):
+        return False
+    sizes = constant(lambda x: x.abs().flatten(), x)
+    return not (x.numel() and can_divide_by(sizes, sizes.clamp_min(1), len(modes(x))))
+
+
+@derivatives_of("aten::cumprod", when=_has_small_factors_over_a_tangent)
 def cumprod(value: Tensor, x: Tensor, dim: int, dtype: Any) -> Tensor:
     """torch's tangent divides by the input and masks its zeros. That of `prod` calls this op."""
     x = x.to(widened(value).dtype)
@@ -52,7 +60,7 @@ def cumprod(value: Tensor, x: Tensor, dim: int, dtype: Any) -> Tensor:
     return x.movedim(-1, dim)
 
 
-also_in_place("aten::cumprod_", "aten::cumprod", when=is_tangent_differentiated)
+also_in_place("aten::cumprod_", "aten::cumprod", when=_has_small_factors_over_a_tangent)
 take_apart("aten::linalg_vander", when=is_tangent_differentiated)
 
 

@@ -1,4 +1,4 @@
-"""Eigenvalues and the nuclear norm, by perturbation of a constant decomposition.
+"""Eigenvalues, the nuclear norm and `pinv`, by perturbation of a constant decomposition.
 
 The perturbation is zero but has the input's derivatives. Each step of an iteration in it makes
 one more order exact.
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from batch_rules import internals
 from batch_rules.registry import precedes
+from batch_rules.rules.derivatives.internals import is_followed
 from batch_rules.rules.derivatives.orders import (
     at_higher_order,
     can_divide_by,
@@ -128,3 +129,68 @@ def _trace_of_root(value: Tensor, A: Tensor, dims: list[int]) -> Tensor:
 
 take_apart("aten::linalg_norm.ord_str", when=_is_nuclear_at_higher_order)
 take_apart("aten::nuclear_norm", "aten::nuclear_norm.dim", when=at_higher_order)
+
+
+def _has_tolerance(A: Tensor, atol: Any, rtol: Any, hermitian: bool) -> bool:
+    """Whether it may cut off more than rounding errors, which the default does not."""
+    if not (is_followed(A) and A.dim() > 1 and A.numel() and internals.can_read_values()):
+        return False
+    return atol is not None or isinstance(rtol, Tensor) or (rtol or 0) > _rounding(A)
+
+
+def _rounding(A: Tensor) -> float:
+    return 4 * max(A.shape[-2:]) * torch.finfo(A.dtype).eps
+
+
+@precedes(
+    "aten::linalg_pinv.atol_rtol_tensor", "aten::linalg_pinv.atol_rtol_float", when=_has_tolerance
+)
+def pinv(stock: Stock, A: Tensor, atol: Any, rtol: Any, hermitian: bool) -> Tensor:
+    """torch's formulas hold only if the singular values that were cut off are zero."""
+    value = stock(A, atol, rtol, hermitian)
+    is_whole = everywhere(lambda: _rank(A, value) == min(A.shape[-2:]))
+    if is_whole or everywhere(lambda: _has_cut_off_only_zeros(A, value)):
+        return value
+    if hermitian and not everywhere(lambda: A.isclose(A.mH)):
+        return value  # the op has read another matrix
+    return repaired(value.detach(), _truncated_inverse, A)
+
+
+def _has_cut_off_only_zeros(A: Tensor, inverse: Tensor) -> Tensor:
+    lost = torch.linalg.matrix_norm(A - A @ inverse @ A)
+    return ~(lost > _rounding(A) * torch.linalg.matrix_norm(A))
+
+
+def _rank(A: Tensor, inverse: Tensor) -> Tensor:
+    return (A * inverse.mT).real.sum((-2, -1)).round()
+
+
+def _truncated_inverse(value: Tensor, A: Tensor) -> Tensor:
+    """It inverts A on the span of the kept singular vectors, which tilts towards the others."""
+    if A.shape[-2] < A.shape[-1]:
+        return _truncated_inverse(value.mH, A.mH).mH
+    U, S, Vh = constant(torch.linalg.svd, A, False)
+    is_kept = torch.arange(S.shape[-1], device=A.device) < constant(_rank, A, value)[..., None]
+    gaps = S.square()[..., None, :] - S.square()[..., None]
+    weights = gaps.reciprocal().where(is_kept[..., None, :] & ~is_kept[..., None] & (gaps > 0), 0)
+    change = (A - A.detach()) @ Vh.mH
+    half = S[..., None] * (U.mH @ change)
+    of_square = half + half.mH + change.mH @ change
+    tilt = of_square * weights
+    for _ in range(_steps(A) - 1):
+        coupling = of_square + of_square @ tilt
+        tilt = (coupling - tilt @ coupling) * weights
+    # In these units the images of the basis are orthonormal, so that no digits are lost.
+    units = S.reciprocal().where(is_kept, 0)
+    basis = Vh.mH @ (units.diag_embed() + tilt * units[..., None, :])
+    images = A @ basis
+    overlaps = images.mH @ images + (~is_kept).to(A.dtype).diag_embed()
+    return basis @ torch.linalg.inv_ex(overlaps).inverse @ images.mH
+
+
+take_apart(
+    "aten::linalg_pinv",
+    "aten::linalg_pinv.rcond_tensor",
+    "aten::pinverse",
+    when=lambda A, rcond, *_: _has_tolerance(A, None, rcond, False),
+)
