@@ -16,14 +16,14 @@ from vmap_conformance.records.spelling import key_of, packet_of
 from vmap_conformance.records.target import DEFAULT_DTYPE
 
 _NAMESPACES = ("linalg", "fft", "special", "masked", "sparse", "signal.windows")
-# Python's operators, each with its special method and the method that this stands for.
+# Python's operators, each with its special method and a function that this stands for.
 _OPERATORS = """
     + add add       - sub sub       * mul mul       / truediv div       // floordiv floor_divide
     % mod remainder     ** pow pow      @ matmul matmul     - neg neg       + pos positive
     & and bitwise_and       | or bitwise_or     ^ xor bitwise_xor       ~ invert bitwise_not
     << lshift bitwise_left_shift        >> rshift bitwise_right_shift
     == eq eq    != ne ne    < lt lt     <= le le    > gt gt     >= ge ge
-    [] getitem __getitem__      []= setitem index_put
+    [] getitem __getitem__      []= setitem index_put      []= setitem _index_put_impl_
 """
 
 
@@ -97,7 +97,7 @@ def _operators_for(spellings: set[str], functions: Mapping[str, Any]) -> set[str
     found, words = set(), iter(_OPERATORS.split())
     for symbol, special, method in zip(words, words, words):
         forward, reflected, in_place = (f"Tensor.__{start}{special}__" for start in ("", "r", "i"))
-        if spellings & {forward, f"Tensor.{method}"}:
+        if spellings & {forward, f"Tensor.{method}", f"torch.{method}"}:
             found |= {symbol, forward}
             found |= {f"{symbol}=", in_place} if in_place in functions else set()
         if reflected in spellings:
