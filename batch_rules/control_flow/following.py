@@ -47,6 +47,8 @@ def agreed_value(tensor: Tensor, convert: Callable[[Any], Any] | None = None) ->
     lanes, runs = Lanes(tensor, convert), in_progress.runs
     if lanes.is_empty:
         raise RuntimeError("vmap: an empty batch has no value for data-dependent control flow")
+    for run in reversed(runs.values()):
+        run.before_any_read()
     for level in lanes.levels:
         if level in runs:
             runs[level].before_read()

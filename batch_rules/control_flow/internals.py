@@ -83,6 +83,11 @@ def are_writes_recorded() -> bool:
     return torch.autograd.forward_ad._current_level >= 0 or not has_only_vmaps_within(0)
 
 
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether plain autograd, outside every transform, records what is done to it."""
+    return torch.is_grad_enabled() and plain(tensor).requires_grad
+
+
 def depth() -> int:
     """How many transforms are in force, which is also the level of the innermost."""
     return len(_functorch.get_interpreter_stack() or ())
@@ -95,7 +100,7 @@ def has_only_vmaps_within(level: int) -> bool:
 
 def is_opaque(func: Callable[..., Any]) -> bool:
     """Whether it runs Python code that a mode does not see, as an `autograd.Function` does."""
-    return isinstance(func, HigherOrderOperator)
+    return HigherOrderOperator in type(func).__mro__  # `isinstance` is slow for an abstract class
 
 
 def declared_writes(func: Callable[..., Any]) -> set[tuple[int, str]] | None:

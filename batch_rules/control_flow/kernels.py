@@ -15,7 +15,6 @@ from torch import Tensor
 
 from batch_rules import internals, switch
 from batch_rules.control_flow.following import agreed_value, is_following
-from batch_rules.registry import overload
 
 
 def _item(x: Tensor) -> Any:
@@ -80,8 +79,8 @@ def _register() -> ExitStack:
         library = torch.library.Library("aten", "IMPL")
         undo.callback(internals.destroy, library)
         for name, reader in _READERS.items():
-            kernel = _kernel(reader, torch.library.get_kernel(overload(name), internals.BATCHED))
-            library.impl(name, kernel, internals.BATCHED, with_keyset=True, allow_override=True)
+            kernel = _kernel(reader, internals.registered_kernel(name, internals.BATCHED))
+            internals.register(library, name, internals.BATCHED, kernel)
         return undo.pop_all()
 
 

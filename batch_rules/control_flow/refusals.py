@@ -1,5 +1,6 @@
 """Tells an error that batching may have caused from one that is the user's, and finds its line."""
 
+import inspect
 import os
 import re
 import traceback
@@ -29,6 +30,10 @@ def refusal_behind(error: Exception) -> Refused | None:
     filename, line = _users_line([*frames, *traceback.walk_stack(frames[-1][0])])
     reason = re.split(r"\n|\.? Please |\. (?:We|This|For) ", message)[0].removeprefix("vmap: ")
     return Refused(reason, filename, line)
+
+
+def refusal_here(reason: str) -> Refused:
+    return Refused(reason, *_users_line(traceback.walk_stack(inspect.currentframe())))
 
 
 def unwatched_refusal(error: RuntimeError) -> Refused | None:

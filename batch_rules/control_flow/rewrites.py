@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from batch_rules.control_flow.following import agreed_value, is_following
-from batch_rules.control_flow.internals import batch_levels
+from batch_rules.control_flow.internals import batch_levels, plain
+from batch_rules.internals import is_wrapped
 
 
 def _number(method: Callable[[Tensor], Any], convert: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -42,9 +43,22 @@ def _assign(x: Tensor, index: Any, value: Any) -> None:
         x[index] = value
 
 
+_SET_DATA = vars(Tensor.__base__)["data"].__set__
+
+
+def _set_data(x: Tensor, value: Tensor) -> None:
+    """`module.to(dtype)` does `p.data = p` if `p` has that dtype, which the transforms refuse."""
+    if isinstance(value, Tensor) and plain(value) is plain(x) and value.shape == x.shape:
+        return
+    if isinstance(value, Tensor) and is_wrapped(value):  # torch would crash at the next use of `x`
+        raise RuntimeError("`.data` cannot be set to a tensor that a transform has computed")
+    _SET_DATA(x, value)
+
+
 REWRITES: dict[Callable[..., Any], Callable[..., Any]] = {
     Tensor.__bool__: _number(Tensor.__bool__, bool),
     Tensor.__int__: _number(Tensor.__int__, int),
     Tensor.tolist: _as_list,
     Tensor.__setitem__: _assign,
+    _SET_DATA: _set_data,
 }

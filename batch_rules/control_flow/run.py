@@ -14,7 +14,7 @@ from batch_rules.control_flow.buffers import Buffers, Kind, kind_of
 from batch_rules.control_flow.calls import Kwargs
 from batch_rules.control_flow.draws import Chance, Checkpoint
 from batch_rules.control_flow.following import in_progress
-from batch_rules.control_flow.refusals import refusal_behind, unwatched_refusal
+from batch_rules.control_flow.refusals import refusal_behind, refusal_here, unwatched_refusal
 from batch_rules.control_flow.rewrites import REWRITES
 from batch_rules.control_flow.stops import Apart, NeedsLanes, Stop
 from batch_rules.control_flow.writes import Copies, Originals
@@ -25,6 +25,7 @@ _MAX_READS_WITHOUT_LANES = 1000
 _FEW_ENTRIES = 1000  # too few to be worth asking whose they are
 # In a loop over views of one batch, these would reach the memory of other lanes.
 _BEYOND_A_LANE = ("as_strided", "resize_", "set_")
+_READ_IN_A_FUNCTION = "an autograd.Function reads a value, and is differentiated outside the vmap"
 
 
 class Run(TorchFunctionMode):
@@ -42,12 +43,17 @@ class Run(TorchFunctionMode):
         self._level = 0
         self._buffer_kinds = buffer_kinds
         self._buffers: Buffers | None = None
+        self._is_differentiated = internals.are_writes_recorded()
+        self._may_read = True
 
     def attempt(self, func: Callable[..., Any], out_dims: Any) -> Any:
         """The result of `torch.vmap`, which means nothing if `stop` has been set."""
 
         def watched(*args: Any) -> Any:
             self._level = current_level()
+            # An autograd.Function's own `vmap` runs below its level, which is then used again.
+            outer_runs = in_progress.runs
+            in_progress.runs = {n: run for n, run in outer_runs.items() if n < self._level}
             in_progress.runs[self._level] = self
             try:
                 if self._buffer_kinds:
@@ -59,7 +65,7 @@ class Run(TorchFunctionMode):
                     self.abandon(refusal)
                 raise
             finally:
-                del in_progress.runs[self._level]
+                in_progress.runs = outer_runs
 
         watched.__name__ = internals.name_of(func)  # for torch's error messages
         batch = self.batch
@@ -88,6 +94,11 @@ class Run(TorchFunctionMode):
         self.stop = self.stop or stop
         raise stop
 
+    def before_any_read(self) -> None:
+        """Of whichever vmap's lanes: an `autograd.Function` runs them under a vmap of its own."""
+        if not self._may_read and self.batch.size:
+            self.abandon(refusal_here(_READ_IN_A_FUNCTION))
+
     def before_read(self) -> None:
         if self.stop:
             raise self.stop
@@ -105,8 +116,8 @@ class Run(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
-        written = calls.written_by(func, args, kwargs)
-        if written or internals.is_opaque(func):
+        written, is_opaque = calls.written_by(func, args, kwargs), internals.is_opaque(func)
+        if written or is_opaque:
             self._before_write(written, calls.operands(args, kwargs))
         if kwargs and self.checkpoint:
             self.checkpoint.note(kwargs.get("generator"))
@@ -114,7 +125,10 @@ class Run(TorchFunctionMode):
             with internals.unobserved():
                 self._chance.before_call(calls.operands(args, kwargs), kwargs)
         try:
-            result = REWRITES.get(func, func)(*args, **kwargs)
+            if is_opaque:
+                result = self._call_opaque(func, args, kwargs)
+            else:
+                result = REWRITES.get(func, func)(*args, **kwargs)
         except Exception as error:
             if not getattr(func, "__name__", "").startswith(_BEYOND_A_LANE):
                 self._after_error(error, written, args, kwargs)
@@ -130,6 +144,17 @@ class Run(TorchFunctionMode):
             with internals.unobserved():
                 self._chance.after_call([result, written])
         return result
+
+    def _call_opaque(self, func: Any, args: Sequence[Any], kwargs: Kwargs) -> Any:
+        """An outer derivative runs `backward` after this vmap has returned, too late to split."""
+        with internals.unobserved():
+            operands = calls.operands(args, kwargs)
+            is_differentiated = self._is_differentiated or any(map(internals.is_tracked, operands))
+            self._may_read = not (is_differentiated and any(map(self._has_lanes, operands)))
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self._may_read = True
 
     def _before_write(self, written: Sequence[Tensor], operands: Sequence[Tensor]) -> None:
         try:

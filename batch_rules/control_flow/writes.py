@@ -78,8 +78,7 @@ class Originals:
 
     def _can_be_undone(self, sources: Sequence[Tensor]) -> bool:
         """Values can be put back, but not the history that autograd keeps of them."""
-        is_tracked = any(internals.plain(x).requires_grad for x in sources)
-        return not (self._is_recorded or (is_tracked and torch.is_grad_enabled()))
+        return not (self._is_recorded or any(map(internals.is_tracked, sources)))
 
     def _save(self, memory: torch.UntypedStorage | None) -> None:
         if memory not in self._saved:

@@ -1,5 +1,8 @@
 """An abandoned run of batch_rules.vmap leaves no write, and does not change what is drawn."""
 
+from dataclasses import dataclass
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -191,3 +194,20 @@ def test_dropout_before_a_branch_on_the_data_stays_vectorised():
     fn = counted(lambda x: F.dropout(x) + branching(x))
     vmap(fn, randomness="different")(X.repeat(10, 1))
     assert fn.runs == 3
+
+
+@dataclass(slots=True)
+class Counter:
+    steps: torch.Tensor
+
+
+@pytest.mark.parametrize("hold", [lambda x: x, lambda x: SimpleNamespace(layers=[x])])
+def test_a_tensor_within_an_object_is_written_to_as_in_the_loop(hold):
+    counter = Counter(torch.zeros(()))
+
+    def fn(x, _):
+        counter.steps += 1
+        return branching(x)
+
+    assert_close(vmap(fn, (0, None))(X, hold(counter)), loop(branching)(X))
+    assert counter.steps == len(X)
