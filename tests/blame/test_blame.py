@@ -98,6 +98,36 @@ def test_a_branch():
     assert "batch_rules.vmap follows this branch" in entry.remedies[0]
 
 
+def test_a_branch_in_a_hook():
+    def step(x):
+        if x.requires_grad:
+            x.register_hook(lambda slope: slope if slope.norm() > 1 else slope + 0)
+        return x
+
+    place = f"torch.Tensor.register_hook in 1.0 (Block) at {site_of(step, 2)}"
+    assert blamed(step, "vmap_grad").where == f"the backward pass (a hook) of {place}"
+
+
+def test_a_filled_tensor_is_not_called_a_branch():
+    entry = blamed(lambda x: torch.zeros(3, 4, dtype=x.dtype).add_(x), "vmap")
+    assert entry.remedies[0].startswith("batch_rules.vmap gives the right result (tried): call")
+
+
+@on_2_13
+@pytest.mark.parametrize(
+    ("layer", "name", "place"),
+    [
+        (lambda: nn.LayerNorm(4), "jacfwd_jacfwd", "layer_norm in 1.0 (LayerNorm)"),
+        (lambda: nn.GRU(4, 2), "vmap", "gru in 1.0 (GRU)"),
+    ],
+    ids=["wrong", "raises"],
+)
+def test_a_model_made_of_torchs_modules_alone(layer, name, place):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(layer())).double()
+    assert place in check(model, (X[None],), checks=name)[name].where
+
+
 class WithoutSetupContext(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: 2 * x)
     backward = staticmethod(lambda ctx, grad: 2 * grad)
@@ -114,8 +144,9 @@ class WithoutSetupContext(torch.autograd.Function):
             "checkpoint in 1.0",
             "call the function directly",
         ),
+        (lambda x: x.clone().requires_grad_(), "grad", "requires_grad_ in 1.0", "torch.func.grad"),
     ],
-    ids=["batch norm", "setup_context", "checkpoint"],
+    ids=["batch norm", "setup_context", "checkpoint", "requires_grad_"],
 )
 def test_known_remedies(step, name, place, remedy):
     entry = blamed(step, name)

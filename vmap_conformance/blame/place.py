@@ -31,14 +31,27 @@ _STANDARD = tuple(
 )
 _TORCHS_PLUMBING = tuple(
     _TORCH + os.path.normpath(name)
-    for name in ("_", "overrides.py", "autograd", "nn/modules/module.py", "nn/utils/stateless.py")
+    for name in (
+        "_",
+        "overrides.py",
+        "autograd",
+        "nn/modules/module.py",
+        "nn/utils/stateless.py",
+        "utils/_",
+    )
 )
 _TRANSFORMS = tuple(
     _TORCH + os.path.normpath(name)
     for name in ("_functorch", "autograd/forward_ad.py", "autograd/__init__.py")
 )
 # These call the user's function, which may itself be one of torch's.
-_ENTRIES = ("_flat_vmap", "grad_and_value_impl", "_vjp_with_argnums", "_jvp_with_argnums")
+_ENTRIES = (
+    "_flat_vmap",
+    "grad_and_value_impl",
+    "_vjp_with_argnums",
+    "_jvp_with_argnums",
+    "functional_call",
+)
 
 
 class Place(NamedTuple):

@@ -22,10 +22,15 @@ from vmap_conformance.records.result import Status, Verdict
 
 RULES_REPAIR_IT = "batch_rules repairs it (tried): run under `with batch_rules.enabled():`"
 _FOLLOWS = "batch_rules.vmap follows this branch (tried): call it in place of torch.vmap"
+_WORKS_TOO = "batch_rules.vmap gives the right result (tried): call it in place of torch.vmap"
 _RUNS_APART = "batch_rules.vmap gives the right result (tried), but by running the lanes one by one"
 _CHECKPOINTING = (
     "torch.func cannot differentiate through checkpointing: call the function directly, or for a "
     "Hugging Face model `gradient_checkpointing_disable()`; vmap's `chunk_size` also saves memory"
+)
+_NO_PLAIN_AUTOGRAD = (
+    "under a transform, take a derivative with `torch.func.grad` or `vjp`, in place of "
+    "`requires_grad_` and `backward`"
 )
 _BY_CODE = {
     "shared-running-stats": "batch norm cannot update running statistics that the lanes share: "
@@ -78,6 +83,8 @@ def known_remedies(place: Place, ruling: Ruling, checks: Iterable[str]) -> Itera
     if "checkpoint" in place.op.lower():
         yield _CHECKPOINTING
         return
+    if place.op.endswith(("Tensor.requires_grad_", "Tensor.backward")):
+        yield _NO_PLAIN_AUTOGRAD
     known = _BY_CODE | (_FOR_OWN_FUNCTIONS if place.op.endswith(".apply") else {})
     yield from (known[code] for code in sorted(ruling.codes) if code in known)
     verdict = Verdict(ruling.status, " ".join(ruling.codes))
@@ -112,11 +119,12 @@ def tried_remedies(evaluator: Evaluator, check: str, case: Case, before: Ruling)
     remedy, name = RULES_REPAIR_IT, "batch_rules"
     if after.status in (Status.UNSUPPORTED, Status.ERROR) and case.layouts:
         following = _FollowingApi()
+        vectorised = _FOLLOWS if "data-dependent" in after.codes else _WORKS_TOO
         with evaluator.trying(check, api=following) as try_case:
             followed = try_case(case)[1]
         if followed.status in _WORKS or "data-dependent" in after.codes:
             after, name = followed, "batch_rules.vmap"
-            remedy = _RUNS_APART if following.ran_lanes_apart else _FOLLOWS
+            remedy = _RUNS_APART if following.ran_lanes_apart else vectorised
     if after.status is Status.UNTESTED or (after.status, after.codes) == (
         before.status,
         before.codes,

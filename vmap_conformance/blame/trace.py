@@ -3,7 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
@@ -113,7 +113,12 @@ class Trace:
         call = Call(function, key, levels, template, operands)
         self._claim_nodes(tensors, None)
         try:
-            output = carry_on()
+            with (
+                self._around_hook(args[0], call)
+                if function is Tensor.register_hook
+                else nullcontext()
+            ):
+                output = carry_on()
         except Exception as error:
             self._raised = error, call
             call.returns_a_tensor = not key[0].op.endswith(_CONVERSIONS)
@@ -122,6 +127,14 @@ class Trace:
             self.calls.append(call)
             self._claim_nodes(results, call)
         return output
+
+    @contextmanager
+    def _around_hook(self, tensor: Tensor, call: Call) -> Iterator[None]:
+        """A tensor's hooks run in the order in which they were added, before its node's."""
+        call.returns_a_tensor = False
+        tensor.register_hook(lambda _: setattr(self, "_in_backward", (call, "a hook")))
+        yield
+        tensor.register_hook(lambda _: setattr(self, "_in_backward", None))
 
     def _claim_nodes(self, tensors: Iterable[Tensor | None], call: Call | None) -> None:
         """Charges to `call` the autograd nodes behind these tensors that nothing has claimed."""
