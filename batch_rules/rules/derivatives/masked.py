@@ -1,6 +1,6 @@
 """`torch.masked.var` and `std`. They are Python code, so `vmap_itself` installs this repair."""
 
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,13 +15,14 @@ def std_or_var(stock: Stock, input: Tensor, *args: Any, **options: Any) -> Tenso
     """torch divides by a count of zero where all is masked, and takes the root of zero."""
     if torch.compiler.is_compiling() or not (internals.is_wrapped(input) and is_followed(input)):
         return stock(input, *args, **options)
-    if _is_plain_mask_for(input, mask := options.get("mask")):
+    mask: Any = options.get("mask")
+    if _is_plain_mask_for(input, mask):
         input = input.where(mask.expand_as(input), 0)  # the NaN of a count of zero stops here
     if not options.get("take_sqrt"):
         return stock(input, *args, **options)
     return root(stock(input, *args, **{**options, "take_sqrt": False}))
 
 
-def _is_plain_mask_for(x: Tensor, mask: Any) -> TypeGuard[Tensor]:
+def _is_plain_mask_for(x: Tensor, mask: Any) -> bool:
     is_boolean = isinstance(mask, Tensor) and mask.dtype is torch.bool
     return is_boolean and x.layout is mask.layout is torch.strided and mask.dim() <= x.dim()
