@@ -143,3 +143,30 @@ def ctc_loss(wrong, stock, scores, *rest):
 )
 def bitwise_xor(wrong, stock, x, number):
     return stock(x, number & 1 if wrong else number)
+
+
+@planted_before_autograd("a row of -inf gives NaN", "logsumexp", "vmap_values")
+def logsumexp(wrong, stock, x, *options):
+    y = stock(x, *options)
+    return y.masked_fill(y == -torch.inf, torch.nan) if wrong else y
+
+
+@planted_before_autograd("int64 is cut to 32 bits", "gcd", "vmap_values")
+def gcd(wrong, stock, x, y):
+    return stock(x.int().to(x.dtype) if wrong else x, y)
+
+
+@planted_before_autograd("a half is rounded up", "round")
+def rounded(wrong, stock, x):
+    return (x + 0.5).floor() if wrong else stock(x)
+
+
+@planted_before_autograd("the upper triangle is read", "cholesky_inverse")
+def cholesky_inverse(wrong, stock, factor, upper=False):
+    return stock(factor + factor.triu(1).mT if wrong and not upper else factor, upper)
+
+
+@planted_before_autograd("an option shows only along a long dim", "quantile", overload="quantile")
+def quantile(wrong, stock, *args, interpolation="linear"):
+    is_mistaken = wrong and interpolation == "nearest"
+    return stock(*args, interpolation="lower" if is_mistaken else interpolation)
