@@ -63,7 +63,8 @@ def _is_the_loop_wrong(ruling: Ruling, trial: Trial, retry: Callable[[Case], Rul
         return False
     if "nan-spread" in projected.excused:
         return bool(entries(ruling.got).isfinite().all() and entries(ruling.want).isnan().any())
-    return "autograd-is-wrong" in projected.excused
+    # Differences agreed in full there, so autograd's answer is not merely uncertain.
+    return "autograd-is-wrong" in projected.excused or projected.excused == {"ill-conditioned"}
 
 
 def _error_of_compiling_the_bare_op(trial: Trial) -> Exception | None:
