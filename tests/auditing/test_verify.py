@@ -101,6 +101,43 @@ def test_no_false_alarm_in_float32_or_at_kinks(name):
     assert not audited(program).disagreements
 
 
+def with_slope(forward, slope):
+    class Custom(torch.autograd.Function):
+        generate_vmap_rule = True
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, g: slope * g)
+
+    Custom.forward = staticmethod(lambda x: forward(x))
+    return lambda x: Custom.apply(2 * x).sin().sum()
+
+
+@pytest.mark.parametrize(
+    ("forward", "is_on_purpose"),
+    [(torch.sign, True), (torch.round, True), (torch.clone, True), (torch.relu, False)],
+)
+def test_a_surrogate_gradient_is_no_disagreement(forward, is_on_purpose):
+    loss, batch = with_slope(forward, -1), torch.tensor([[0, 0.3, 1.1], [0.2, 0.9, 2]])
+    over = audited(lambda: vmap(grad(loss))(batch))
+    under = audited(lambda: grad(lambda x: vmap(loss)(x).sum())(batch))
+    assert over.verified and under.verified
+    assert (not over.disagreements, not under.disagreements) == (is_on_purpose, is_on_purpose)
+
+
+def test_the_rounding_of_autocast_is_no_disagreement():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
+    loss = torch.autocast("cpu")(lambda x: model(x).float().sum())
+    findings = audited(lambda: vmap(grad(loss))(torch.randn(4, 3)))
+    assert (findings.verified, findings.disagreements) == (1, {})
+
+
+@on_2_13
+def test_a_fault_in_the_vmap_of_jacrev_is_blamed_on_the_forward_call():
+    findings = audited(lambda: jacrev(lambda x: torch.cdist(x.sin(), X.view(2, 2)))(rand(3, 2)))
+    (text,) = findings.disagreements.values()
+    assert f"where   torch.cdist at {__file__}" in text
+
+
 def test_a_symmetric_input_stays_symmetric():
     matrix = rand(3, 3) @ rand(3, 3).T + torch.eye(3)
     findings = audited(lambda: grad(lambda a: torch.linalg.cholesky(a).sum())(matrix))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vmap_conformance.auditing.repeating import Repeater, rough_tolerance
 from vmap_conformance.errors import one_line
+from vmap_conformance.internals.call_watch import watching_calls
 from vmap_conformance.internals.hooks import VmapCall
 from vmap_conformance.internals.pytree import tree_leaves
 from vmap_conformance.judge.compare import Tolerance, difference, entries, widened
@@ -27,6 +28,7 @@ Choice = int | Tensor  # one lane, or the weights of a mix of all
 class Lane(NamedTuple):
     outputs: list[Tensor] | None = None  # None if the lane cannot be compared
     error: str = ""
+    precision: torch.dtype = torch.float64  # the coarsest that it computes in, if that is known
 
 
 def choices_for(call: VmapCall) -> Sequence[Choice]:
@@ -58,10 +60,26 @@ def disagreement(call: VmapCall, output: Any, choice: Choice, found: Lane) -> st
     if found.error:
         return f"{which} raises {found.error}, but vmap returned"
     for number, got, want in _pairs(call, output, choice, found):
-        limit = rough_tolerance([want, *call.leaves]) * max(largest(widened(want).double()), 1e-3)
+        limit = rough_tolerance([want, *call.leaves], found.precision) * max(
+            largest(widened(want).double()), 1e-3
+        )
         if differs := difference(got, want, Tolerance(0, limit)):
             return f"{which}, output {number}: {differs.text}"
     return None
+
+
+def with_precision(call: VmapCall, choice: Choice, found: Lane) -> Lane:
+    """Autocast, or a cast and a cast back, hides half precision behind float32 results."""
+    dtypes = set[torch.dtype]()
+
+    def on_call(function: Any, args: Any, kwargs: Any, carry_on: Callable[[], Any]) -> Any:
+        output = carry_on()
+        dtypes.update(y.dtype for y in _tensors(output) if y.element_size() == 2)
+        return output
+
+    with watching_calls(on_call):
+        recompute(call, choice)
+    return found._replace(precision=coarsest(dtypes))
 
 
 def is_ill_conditioned(call: VmapCall, output: Any, choice: Choice, found: Lane) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vmap_conformance.judge.compare import tolerance_for
@@ -25,7 +26,7 @@ class Repeater:
             return self.function([tensor.clone() for tensor in tensors])
 
 
-def rough_tolerance(values: Iterable[Any]) -> float:
+def rough_tolerance(values: Iterable[Any], at_best: torch.dtype = torch.float64) -> float:
     """Relative to the largest entry of a result that is computed from these values."""
-    precision = coarsest(value.dtype for value in values if isinstance(value, Tensor))
+    precision = coarsest([at_best, *(x.dtype for x in values if isinstance(x, Tensor))])
     return min(0.1, _LENIENCE * tolerance_for(precision).rtol)

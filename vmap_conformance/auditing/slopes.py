@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from vmap_conformance.auditing.repeating import Repeater, rough_tolerance
+from vmap_conformance.auditing.surrogates import is_surrogate
 from vmap_conformance.blame.place import frames_below, is_made_by_a_transform, name_of
 from vmap_conformance.internals.call_watch import watching_calls
 from vmap_conformance.internals.hooks import DerivativeCall
@@ -207,7 +208,8 @@ class _Point:
             name, levels = name_of(function).rpartition(".")[2], active_levels()
             tensors = (x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor))
             if any(unwrapped(x, levels).is_tracked for x in tensors):
-                if name in _STOPPERS and not is_made_by_a_transform(frames_below()):
+                is_stopper = name in _STOPPERS and not is_made_by_a_transform(frames_below())
+                if is_stopper or is_surrogate(function, args):
                     stops.add("both")
                 elif not torch.is_grad_enabled() or kwargs.get("padding_idx") is not None:
                     stops.add("reverse")

@@ -33,16 +33,21 @@ class Verifier:
     def __init__(self, inner_calls: Callable[[], AbstractContextManager[list[str]]]) -> None:
         self._inner_calls = inner_calls
         self._is_warm = not can_fork()
+        self._vjp: DerivativeCall | None = None  # the last call, if a vmap may yet pull it back
 
     def around(self, carry_on: CarryOn, call: TransformCall) -> Callable[[Any], Verification]:
         """To be called before the program makes the call. Give the result the call's output."""
+        vjp, self._vjp = self._vjp, None
         if isinstance(call, DerivativeCall):
+            self._vjp = call if call.kind == "vjp" else None
             self._warm_up()
             outcome = last_answer(partial(self._derivative, call), Verification())
             return lambda _: outcome
         choices = lanes.choices_for(call)
         found = [self._lane(call, x, n == len(choices)) for n, x in enumerate(choices, start=1)]
-        return partial(_judge_vmap, carry_on, call, list(zip(choices, found)))
+        # The vmap of jacrev runs only a backward pass, whose ops belong to the vjp before it.
+        forward = partial(slopes.run_transform, vjp) if vjp and call.is_linear else carry_on
+        return partial(_judge_vmap, carry_on, forward, call, list(zip(choices, found)))
 
     def _lane(
         self, call: VmapCall, choice: lanes.Choice, looks_inside: bool
@@ -108,13 +113,14 @@ def _stop_at_a_derivative(carry_on: CarryOn, call: TransformCall) -> Any:
 
 def _judge_vmap(
     carry_on: CarryOn,
+    forward: CarryOn,
     call: VmapCall,
     found: list[tuple[lanes.Choice, tuple[lanes.Lane, list[str]]]],
     output: Any,
 ) -> Verification:
     for choice, (lane, _) in found:
         if text := lanes.disagreement(call, output, choice, lane):
-            answers = partial(_confirmed, carry_on, call, output, choice, lane, text)
+            answers = partial(_confirmed, carry_on, forward, call, output, choice, lane, text)
             if confirmed := last_answer(answers, text):
                 return Verification(True, confirmed)
     inner = [text for _, (_, texts) in found for text in texts]
@@ -124,6 +130,7 @@ def _judge_vmap(
 
 def _confirmed(
     carry_on: CarryOn,
+    forward: CarryOn,
     call: VmapCall,
     output: Any,
     choice: lanes.Choice,
@@ -132,7 +139,10 @@ def _confirmed(
 ) -> Iterator[str]:
     """An empty text withdraws the disagreement."""
     with suppress(Exception):
-        if lanes.is_ill_conditioned(call, output, choice, lane):
+        is_rounding = not lanes.disagreement(
+            call, output, choice, lanes.with_precision(call, choice, lane)
+        )
+        if is_rounding or lanes.is_ill_conditioned(call, output, choice, lane):
             yield ""
             return
 
@@ -140,7 +150,7 @@ def _confirmed(
         again = lanes.recompute(call, choice)
         return lanes.disagreement(call, carry_on(), choice, again) is None
 
-    yield from _blamed(text, carry_on, is_right)
+    yield from _blamed(text, forward, is_right)
 
 
 def _blamed(text: str, rerun: CarryOn, is_right: Callable[[], bool]) -> Iterator[str]:
