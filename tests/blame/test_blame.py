@@ -89,6 +89,16 @@ def test_a_later_release_is_named():
     assert "batch_rules repairs it" in entry.remedies[0] and "has fixed it" in entry.remedies[1]
 
 
+def test_the_place_of_one_check_does_not_hide_an_earlier_one_of_the_next():
+    def fn(x):
+        x = wrong_cube(x.sin())
+        return LeakyDouble.apply(x.cos())
+
+    report = check(fn, (X,), checks="vmap,grad")
+    assert report["vmap"].where == f"LeakyDouble.apply at {site_of(fn, 2)}"
+    assert report["grad"].where == f"Planted.apply at {site_of(fn, 1)}"
+
+
 def test_a_branch():
     def step(x):
         return x if x.sum() > 0 else -x

@@ -84,7 +84,8 @@ def check(
             evaluator.on_case = lambda n, count: show(len(entries), f"{name}, case {n} of {count}")
             evaluator.fit_to_size()
             for name in names:
-                entries += [grade(evaluator, name, name in named, name in required, allow_fallback)]
+                was_named, is_required = name in named, name in required
+                entries += [grade(evaluator, name, was_named, is_required, allow_fallback, entries)]
     report = Report(op.name, entries, evaluator.samples_left_out)
     if checks is None:
         _require_comparisons(report)

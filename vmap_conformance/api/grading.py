@@ -1,5 +1,7 @@
 """Decides whether one result makes a user's report fail."""
 
+from collections.abc import Iterable
+
 from vmap_conformance.api.report import BEYOND_THE_EXAMPLE, ReportEntry
 from vmap_conformance.blame.explanation import explain_with_blame
 from vmap_conformance.evaluation.sized import SizedEvaluator
@@ -14,10 +16,16 @@ _WORKS = (Status.PASS, Status.FALLBACK)
 
 
 def grade(
-    evaluator: SizedEvaluator, name: str, was_named: bool, is_required: bool, allow_fallback: bool
+    evaluator: SizedEvaluator,
+    name: str,
+    was_named: bool,
+    is_required: bool,
+    allow_fallback: bool,
+    earlier: Iterable[ReportEntry],
 ) -> ReportEntry:
     result, tally = evaluator.examine(name)
-    explanation = explain_with_blame(evaluator, result, tally)
+    suspects = {entry.where for entry in earlier if entry.status == Status.WRONG}
+    explanation = explain_with_blame(evaluator, result, tally, suspects)
     is_limitation = not limitations.CODES.isdisjoint(result.reason.split())
     if result.status.is_fault and name in BEYOND_THE_EXAMPLE and not was_named:
         # Many of torch's own rules fail there, which a function without a rule cannot help.

@@ -1,5 +1,6 @@
 """Finds the call behind the ruling on one case of a user's function."""
 
+from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -29,7 +30,10 @@ class Culprit(NamedTuple):
     alone: Alone | None = None  # if the call is one of several, and shows the fault by itself
 
 
-def find_culprit(evaluator: Evaluator, check: str, case: Case, ruling: Ruling) -> Culprit:
+def find_culprit(
+    evaluator: Evaluator, check: str, case: Case, ruling: Ruling, suspects: Collection[str]
+) -> Culprit:
+    """`suspects` are the places of earlier wrong values, which only make the search shorter."""
     shows = partial(_is_like, ruling)
     context = Context(evaluator.op, check.split("_").count("backward"), case.autocast)
 
@@ -46,11 +50,12 @@ def find_culprit(evaluator: Evaluator, check: str, case: Case, ruling: Ruling) -
             return Culprit(trace.calls[0].place)
         if "compile" not in check:
             # The judge needs hundreds of calls to convict, so it only confirms a rough search.
+            search = partial(first_to_depart, trace.calls, case, suspects=suspects)
             if "values" in ruling.codes:
-                call = first_to_depart(trace.calls, case, lambda x: _is_far_off(trial_of(x)))
+                call = search(lambda x: _is_far_off(trial_of(x)))
                 if call and (found := alone(call, context, shows)):
                     return Culprit(call.place, found)
-            if call := first_to_depart(trace.calls, case, lambda x: shows(try_case(x)[1])):
+            if call := search(lambda x: shows(try_case(x)[1])):
                 return Culprit(call.place, alone(call, context, shows))
     found = first_to_show(trace.calls, context, shows)
     return Culprit(found.call.place, found) if found else Culprit()

@@ -1,6 +1,6 @@
 """The explanation of a result of `check`: where it arises, what to do, and the smallest repro."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -18,23 +18,27 @@ from vmap_conformance.records.result import Result
 _READABLE = 10_000  # elements in a repro
 
 
-def explain_with_blame(evaluator: Evaluator, result: Result, tally: Tally) -> Explanation:
+def explain_with_blame(
+    evaluator: Evaluator, result: Result, tally: Tally, suspects: Collection[str]
+) -> Explanation:
     """It runs aside, since it switches rules on and shrinks inputs that kernels may crash on."""
     bare = Explanation(result)
     if not tally.worst:
         return bare
     warm_up()
-    return last_answer(partial(_ever_fuller, evaluator, result, tally), bare)
+    return last_answer(partial(_ever_fuller, evaluator, result, tally, suspects), bare)
 
 
-def _ever_fuller(evaluator: Evaluator, result: Result, tally: Tally) -> Iterator[Explanation]:
+def _ever_fuller(
+    evaluator: Evaluator, result: Result, tally: Tally, suspects: Collection[str]
+) -> Iterator[Explanation]:
     plain = [(case, ruling) for case, ruling in tally.worst if case.is_plain]
     case, ruling = telling_case(plain or tally.worst)
     check = result.check
     facts = [("case", str(case)), ("result", ruling.detail)]
     blame: list[tuple[str, str]] = []
 
-    culprit = _culprit(evaluator, check, case, ruling)
+    culprit = _culprit(evaluator, check, case, ruling, suspects)
     blame += [("where", str(culprit.place))] * bool(str(culprit.place))
     checks = [check, *([culprit.alone.check] if culprit.alone else [])]
     blame += [("remedy", text) for text in known_remedies(culprit.place, ruling, checks)]
@@ -58,9 +62,11 @@ def _ever_fuller(evaluator: Evaluator, result: Result, tally: Tally) -> Iterator
     yield replace(full, facts=(*blame[:1], *tried, *blame[1:], *full.facts))
 
 
-def _culprit(evaluator: Evaluator, check: str, case: Case, ruling: Ruling) -> Culprit:
+def _culprit(
+    evaluator: Evaluator, check: str, case: Case, ruling: Ruling, suspects: Collection[str]
+) -> Culprit:
     """A function that cannot be traced still gets its smallest case and its remedies."""
     try:
-        return find_culprit(evaluator, check, case, ruling)
+        return find_culprit(evaluator, check, case, ruling, suspects)
     except Exception:
         return Culprit()

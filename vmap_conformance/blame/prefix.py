@@ -2,9 +2,10 @@
 
 import inspect
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -23,18 +24,22 @@ class _Enough(BaseException):
 
 
 def first_to_depart(
-    calls: Sequence[Call], case: Case, fails: Callable[[Case], bool]
+    calls: Sequence[Call], case: Case, fails: Callable[[Case], bool], suspects: Collection[str]
 ) -> Call | None:
     """The call that ends the shortest faulty prefix. A prefix returns the results of all its calls,
-    so every longer one is faulty as well.
+    so every longer one is faulty as well. `suspects` are places to try first.
     """
     calls = [call for call in calls if "empty" not in call.place.op]  # their results are undefined
 
+    @cache
     def is_faulty(last: int) -> bool:
         keys = [call.key for call in calls[: last + 1]]
         prefix = _with_function(case, _cut_short(case.sample.fn, keys))
         return prefix is not None and fails(prefix)
 
+    suspect = next((i for i, call in enumerate(calls) if str(call.place) in suspects), 0)
+    if suspect and is_faulty(suspect) and not is_faulty(suspect - 1):
+        return calls[suspect]
     start = 0
     while start < len(calls):  # short prefixes first, since they cost least
         last = min(4 * start + 3, len(calls) - 1)
