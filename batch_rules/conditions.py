@@ -70,6 +70,15 @@ def shares_much(*values: Any) -> bool:
     return any(isinstance(x, Tensor) and x.numel() > LARGE and is_shared(x) for x in values)
 
 
+def trains_much_that_is_shared(*values: Any) -> bool:
+    """Whether a large shared tensor needs a gradient from outside the vmap.
+
+    A loop adds the lanes' gradients up one by one, whereas a batched call would hold all of them.
+    """
+    tensors = (x for x in values if isinstance(x, Tensor))
+    return any(shares_much(x) and internals.is_tracked_at_any_level(x) for x in tensors)
+
+
 def is_differentiated(*values: Any) -> bool:
     """By a transform around the running op, or by plain autograd outside all of them."""
     return bool(internals.derivative_modes()) or internals.is_tracked(*values)

@@ -35,7 +35,7 @@ def with_a_stand_in_lane(
     /,
     **kwargs: Any,
 ) -> Any:
-    if size == 0:
+    if size == 0 and not torch.compiler.is_dynamo_compiling():  # which cannot trace the guard
         padded = [x if d is None else _with_lane(x, d) for x, d in zip(args, in_dims)]
 
         def guarded(*args: Any, **kwargs: Any) -> Any:

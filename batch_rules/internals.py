@@ -78,6 +78,13 @@ def is_vmap_innermost() -> bool:
     return layer is not None and layer.key() == _Transform.Vmap
 
 
+def draws_for_each_lane() -> bool:
+    """Whether any vmap around the running op has `randomness="different"`."""
+    layers = _functorch.get_interpreter_stack() or ()
+    vmaps = (_functorch.CVmapInterpreterPtr(x) for x in layers if x.key() == _Transform.Vmap)
+    return any(vmap.randomness() == _functorch.RandomnessType.Different for vmap in vmaps)
+
+
 def vmap_depth() -> int:
     return _transforms().count(_Transform.Vmap)
 

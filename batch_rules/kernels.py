@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -102,7 +103,8 @@ def _cast(output: Any, dtypes: Dtypes) -> Any:
         return output if output.dtype is dtypes[0] else output.to(dtypes[0])
     if not isinstance(output, tuple):
         return output
-    return tuple(_cast(y, (dtype,)) if dtype else y for y, dtype in zip(output, dtypes))
+    pairs = zip_longest(output, dtypes)  # under a tracer, only the first dtype is known
+    return tuple(_cast(y, (dtype,)) if dtype else y for y, dtype in pairs)
 
 
 def _as_autocast_would(rule: Rule, values: list[Any], probe: Probe) -> tuple[list[Any], Dtypes]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from batch_rules import internals
 from batch_rules.conditions import (
     has_lanes,
+    trains_much_that_is_shared,
     unless,
 )
 from batch_rules.lanes import as_samples
@@ -28,7 +29,12 @@ def _rows_dense(x: Tensor) -> Tensor:
     return distinct.clone(memory_format=torch.contiguous_format).expand(x.shape)
 
 
-def flash(name: str) -> None:
+def _trains_shared_keys(*args: Any) -> bool:
+    is_dense = all(x.stride(-1) == 1 for x in args if isinstance(x, Tensor))
+    return is_dense and trains_much_that_is_shared(*args)
+
+
+def flash(name: str, **options: Any) -> None:
     op = eager(name)
 
     def is_plain(*args: Any) -> bool:
@@ -37,7 +43,7 @@ def flash(name: str) -> None:
             args[-2] is None or args[-2].dim() in (2, 4)
         )
 
-    @batches(name, skips_probe=is_plain)
+    @batches(name, skips_probe=is_plain, **options)
     def rule(*args: Any) -> tuple[Tensor, ...]:
         *tensors, dropout_p, is_causal, mask, scale = args
         if mask is not None:
@@ -46,7 +52,7 @@ def flash(name: str) -> None:
         return as_samples(op, *tensors, dropout_p, is_causal, mask, scale)
 
 
-flash(_FLASH)
+flash(_FLASH, loops_when=_trains_shared_keys)
 flash(f"{_FLASH}_backward")
 
 

@@ -75,8 +75,15 @@ def _has_plain_bags(weight: Tensor, indices: Tensor, offsets: Tensor, *options: 
         return False
     # Whether the kernel's maximum is NaN depends on where in its bag the NaN lies.
     return internals.holds(tile) and (
-        mode != _MAX or internals.holds(lambda: ~torch.embedding(weight, indices).sum().isnan())
+        mode != _MAX or internals.holds(lambda: ~_look_up(weight, indices).sum().isnan())
     )
+
+
+def _look_up(weight: Tensor, indices: Tensor) -> Tensor:
+    """torch's rule for `embedding` copies the lanes' tables if they share the indices."""
+    if has_lanes(weight) and not has_lanes(indices):
+        return weight.index_select(0, indices.long())
+    return torch.embedding(weight, indices)
 
 
 def _are_rows_costly(weight: Tensor, indices: Tensor) -> bool:
@@ -120,8 +127,10 @@ def embedding_bag(
     bags = begun[:-1].cumsum(0) - 1
     if padding_idx is not None:
         bags = bags.where(indices != padding_idx % len(weight), count)
-    rows = torch.embedding(weight, indices)
+    rows = _look_up(weight, indices)
     if per_sample_weights is not None:
+        if padding_idx is not None:  # an infinite padding row must not reach a factor's gradient
+            rows = rows.where((bags < count)[:, None], 0)
         rows = rows * per_sample_weights[:, None]
     # One bag more than asked for takes the padding, and whatever lies beyond the last offset.
     bins = torch.zeros(count + 1, weight.shape[1], dtype=weight.dtype, device=weight.device)

@@ -15,6 +15,7 @@ from batch_rules.conditions import (
     is_large,
     is_shared,
     shares_much,
+    trains_much_that_is_shared,
     unless,
 )
 from batch_rules.registry import batches, precedes, wraps
@@ -90,8 +91,12 @@ def index_reduce(
     return joined.view(x.shape)
 
 
-# Flattening a lane that is not contiguous would copy all of it, however few entries are taken.
-@batches("aten::take", loops_when=lambda x, index: is_large(x) and not x.is_contiguous())
+def _costs_a_whole_lane(x: Tensor, index: Tensor) -> bool:
+    """Flattening a lane that is not contiguous copies all of it, however few entries are taken."""
+    return (is_large(x) and not x.is_contiguous()) or trains_much_that_is_shared(x)
+
+
+@batches("aten::take", loops_when=_costs_a_whole_lane)
 def take(x: Tensor, index: Tensor) -> Tensor:
     rows = as_rows(x)
     return rows.gather(1, _from_the_front(as_rows(index), rows.shape[1])).view(index.shape)

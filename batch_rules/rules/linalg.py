@@ -15,6 +15,7 @@ from batch_rules.conditions import (
     is_shared,
     lane_dim,
     shares_much,
+    trains_much_that_is_shared,
     unless,
 )
 from batch_rules.registry import batches, decomposes, wraps
@@ -174,7 +175,8 @@ def matrix_rank_above(x: Tensor, tol: Tensor, hermitian: bool) -> Tensor:
 
 def _has_large_partial_products(i1: Tensor, i2: Tensor, i3: Tensor, *_: Any) -> bool:
     """The kernel takes one slice at a time, whereas `einsum` holds the product of two factors."""
-    return i1.shape[:1].numel() * max(i1.numel(), i2.numel(), i3.numel()) > 256 * LARGE
+    size = i1.shape[:1].numel() * max(i1.numel(), i2.numel(), i3.numel())
+    return size > 256 * LARGE or (size > 16 * LARGE and trains_much_that_is_shared(i1, i2, i3))
 
 
 @decomposes("aten::_trilinear", loops_when=_has_large_partial_products)

@@ -14,6 +14,7 @@ from batch_rules.conditions import (
     has_lanes,
     has_one_dtype,
     has_shape,
+    is_differentiated,
     is_large,
     shares_much,
     unless,
@@ -79,9 +80,15 @@ elementwise_loss("aten::soft_margin_loss", repairs=False)
 elementwise_loss_backward("aten::soft_margin_loss_backward")
 
 
+def _has_small_lanes(x: Tensor, *rest: Any) -> bool:
+    """The formula makes several passes, which pay sooner if they also spare a backward loop."""
+    limit = LARGE if is_differentiated(x) else LARGE // 4
+    return has_lanes(x, *rest) and x.numel() <= limit
+
+
 @precedes(
     "aten::multi_margin_loss",
-    when=lambda *args: is_beyond_one_backward() or (has_lanes(*args) and not is_large(*args)),
+    when=lambda *args: is_beyond_one_backward() or _has_small_lanes(*args),
 )
 def multi_margin_loss(
     stock: Callable[..., Tensor],
@@ -137,7 +144,9 @@ def multilabel_margin_loss_backward(
 
 @precedes(
     "aten::ctc_loss.IntList",
-    when=lambda *args: has_lanes(*args) or bool(internals.derivative_modes()),
+    when=lambda *args: (
+        bool(internals.derivative_modes()) or (has_lanes(*args) and internals.can_read_values())
+    ),
 )
 def ctc_loss_of_lists(stock: Any, log_probs: Tensor, targets: Tensor, *rest: Any) -> Tensor:
     """torch fills a tensor of lengths through its memory, which it has none of under `grad`."""

@@ -73,7 +73,12 @@ def _is_needed(x: Tensor, *args: Any) -> bool:
 
 
 def _is_faster_lane_by_lane(x: Tensor, hx: Any, params: list[Tensor], *options: Any) -> bool:
-    """torch's loop over oneDNN's LSTM, which steps in Python beat only for many small lanes."""
+    """torch's loop over oneDNN's LSTM, which steps in Python beat only for many small lanes.
+
+    It is reached only under `vmap(grad)`, where autograd takes the op apart before vmap sees it.
+    """
+    if internals.is_vmap_innermost() or not internals.derivative_modes():
+        return False
     has_kernel = (
         not isinstance(hx, Tensor)
         and x.is_cpu
@@ -90,9 +95,18 @@ def _is_faster_lane_by_lane(x: Tensor, hx: Any, params: list[Tensor], *options: 
 
 def _can_join_lanes(params: list[Tensor], *options: Any) -> bool:
     """With shared weights and no dropout, the lanes are only more samples."""
-    _, num_layers, dropout, train, *_ = options
-    drops = train and dropout and num_layers > 1
-    return internals.is_vmap_innermost() and not drops and all(map(is_shared, params))
+    return internals.is_vmap_innermost() and not _drops(*options) and all(map(is_shared, params))
+
+
+def _drops(has_biases: bool, num_layers: int, dropout: float, train: bool, *_: bool) -> bool:
+    return train and dropout > 0 and num_layers > 1
+
+
+def _takes_all_steps(x: Tensor, hx: Any, params: list[Tensor], *options: Any) -> bool:
+    """A call that has no lanes escapes vmap, and so would draw one mask for all of them."""
+    if not _is_needed(x, hx, params):
+        return _drops(*options) and internals.draws_for_each_lane()
+    return not _is_faster_lane_by_lane(x, hx, params, *options)
 
 
 def _joined(op: Callable[..., Any], rest: Sequence[Any], x: Tensor, *state: Tensor) -> tuple:
@@ -119,7 +133,7 @@ def recurrent(name: str, cell: Cell) -> None:
     @precedes(
         f"aten::{name}.input",
         avoids=["aten::mkldnn_rnn_layer", "aten::mkldnn_rnn_layer_backward"],
-        when=lambda *args: _is_needed(*args) and not _is_faster_lane_by_lane(*args),
+        when=_takes_all_steps,
     )
     def all_steps(
         stock: Any,

@@ -1,5 +1,6 @@
 """Ops that look for entries: those under a mask, in a sorted sequence or in a set."""
 
+from functools import reduce
 from math import prod
 from typing import Any
 
@@ -11,6 +12,8 @@ from batch_rules.conditions import (
     is_large,
 )
 from batch_rules.registry import decomposes
+
+_FEW = 8  # up to this many values, comparing with each is cheaper than a search
 
 
 def _ranks_in(mask: Tensor) -> Tensor:
@@ -83,9 +86,13 @@ def isin(elements: Tensor, test_elements: Tensor, assume_unique: bool, invert: b
         return torch.full_like(elements, invert, dtype=torch.bool)
     common = torch.result_type(elements, test_elements)  # a lane that is 0-d does not widen
     elements, test_elements = elements.to(common), test_elements.to(common)
-    # NaN would upset the search, and equals nothing anyway.
     known = test_elements.flatten()
-    ordered = known.where(known == known, known.nan_to_num(-torch.inf).amax()).sort().values
+    if len(known) <= _FEW:
+        found = reduce(torch.logical_or, (elements == each for each in known.unbind()))
+        return (found != invert).contiguous()
+    # NaN would upset the search, and equals nothing anyway.
+    largest = known.nan_to_num(-torch.inf, torch.inf, -torch.inf).amax()
+    ordered = known.where(known == known, largest).sort().values
     places = torch.searchsorted(ordered, elements.flatten()).clamp(max=len(ordered) - 1)
     found = (ordered.gather(0, places) == elements.flatten()) & (known == known).any()
     return (found != invert).view(elements.shape)

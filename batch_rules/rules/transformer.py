@@ -43,10 +43,13 @@ def _multi_head(
         mixed = shares @ value
     elif mask is None:  # the flash kernel never holds all the scores
         mixed = F.scaled_dot_product_attention(query, key, value)
-    else:  # the fused layers give NaN to a query that sees no key
+    else:
         is_seen = mask == 0
         mixed = F.scaled_dot_product_attention(query, key, value, is_seen)
-        mixed = mixed.where(is_seen.any(-1, keepdim=True), torch.nan)
+        # The fused layers give NaN to a query that sees no key. A module that needs gradients
+        # would not have used them, and gives it zeros.
+        if not internals.is_tracked_at_any_level(mixed):
+            mixed = mixed.where(is_seen.any(-1, keepdim=True), torch.nan)
     return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), shares
 
 

@@ -46,11 +46,16 @@ def unfold_backward(grad: Tensor, input_sizes: list[int], dim: int, size: int, s
     return aten.unfold_backward(grad, [len(grad), *input_sizes], dim, size, step)
 
 
-def scatter_into_a_view(name: str, view_name: str) -> None:
-    """torch's rules broadcast the source, do not convert it, and do not clamp the bounds."""
+def scatter_into_a_view(name: str, view_name: str, repeats_source: bool = False) -> None:
+    """torch's rules broadcast the source, do not convert it, and do not clamp the bounds.
+
+    One that `repeats_source` writes it many times over, which multiplies its gradient.
+    """
     op, view = eager(name), eager(view_name)
 
     def is_ordinary(x: Tensor, src: Tensor, *place: Any) -> bool:
+        if repeats_source and internals.is_tracked_at_any_level(src):
+            return False
         dim, *bounds = place[:3]
         if not all(bound is None or 0 <= bound <= x.shape[dim] for bound in bounds):
             return False
@@ -61,7 +66,7 @@ def scatter_into_a_view(name: str, view_name: str) -> None:
         return op(x.contiguous() if x.stride(0) else x, src, shifted(dim, x), *place)
 
 
-scatter_into_a_view("aten::select_scatter", "aten::select.int")
+scatter_into_a_view("aten::select_scatter", "aten::select.int", repeats_source=True)
 scatter_into_a_view("aten::slice_scatter", "aten::slice.Tensor")
 
 
@@ -137,11 +142,20 @@ def _refuse(name: str) -> RuntimeError:
 def resize_(stock: Stock, x: Tensor, size: list[int], memory_format: Any) -> Tensor:
     """torch's rule resizes the whole batch, which moves data between lanes if any is dropped."""
     batch, dim = internals.unwrap(x, internals.current_level())
+    plain, dims = internals.peel(x)
     if dim == 0 and 0 < prod(size) < x.numel():
         # Restrided first, the batch already has the size that torch's rule then asks for.
-        strides = [prod(size[d + 1 :]) for d in range(len(size))]
-        with internals.below_this_level():
-            batch.as_strided_([len(batch), *size], [batch.stride(0), *strides])
+        depth, strides = len(dims), [prod(size[d + 1 :]) for d in range(len(size))]
+        if list(plain.shape[depth:]) == size:  # an inner vmap has seen to it
+            return stock(x, size, memory_format)
+        if depth > 1 and not any(dims) and plain.is_contiguous():
+            with internals.outside_transforms():
+                plain.as_strided_(
+                    [*plain.shape[:depth], *size], [*plain.stride()[:depth], *strides]
+                )
+        else:
+            with internals.below_this_level():
+                batch.as_strided_([len(batch), *size], [batch.stride(0), *strides])
     elif dim is not None and 0 < x.numel() < prod(size):
         raise _refuse("aten::resize_ to more elements")
     return stock(x, size, memory_format)
