@@ -209,17 +209,22 @@ def compare(name, data):
 def test_a_rule_gives_what_the_loop_gives(name):
     compared = []
 
-    @settings(
-        max_examples=EXAMPLES,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(st.data())
-    def run(data):
-        compared.append(compare(name, data))
+    def search(examples):
+        @settings(
+            max_examples=examples,
+            derandomize=True,
+            database=None,
+            deadline=None,
+            phases=[Phase.generate],
+            suppress_health_check=list(HealthCheck),
+        )
+        @given(st.data())
+        def run(data):
+            compared.append(compare(name, data))
 
-    run()
+        run()
+
+    search(EXAMPLES)
+    if not any(compared):  # a few calls may all be ones that the loop rejects
+        search(10 * EXAMPLES)
     assert any(compared)
