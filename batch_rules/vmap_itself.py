@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from batch_rules import internals
 from batch_rules.empty_batch import with_a_stand_in_lane
 from batch_rules.internals import vmap_module
+from batch_rules.rules.derivatives import masked
+from batch_rules.rules.derivatives.internals import MASKED_STD_OR_VAR
 
 
 def _placing_outputs(
@@ -31,6 +33,7 @@ def repaired() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_wrapping(vmap_module, "_flat_vmap", with_a_stand_in_lane))
         stack.enter_context(_wrapping(nn.RNNBase, "flatten_parameters", _flattening_plain_weights))
+        stack.enter_context(_wrapping(*MASKED_STD_OR_VAR, masked.std_or_var))
         if internals.RELEASE < (2, 14):
             stack.enter_context(_wrapping(vmap_module, "_maybe_remove_batch_dim", _placing_outputs))
         yield
