@@ -148,6 +148,10 @@ CASES = {
     ),
     "scatter_prod": (scatter("prod", _INDEX), values(2, 3, 0), values(1, 0, 0, 2, 1, 0)),
     "scatter_prod_excluding": (scatter("prod", _INDEX, include_self=False), randn(3), randn(7)),
+    "scatter_prod_small_index": (
+        lambda x, src: x.scatter_reduce(1, torch.tensor([[1]]), src, "prod"),
+        *(randn(3, 2), values([0, 1], [2, 0], [3, 4])),
+    ),
     "scatter_prod_in_place": (
         lambda src: src.new_ones(3).scatter_reduce_(0, torch.tensor(_INDEX), src, "prod"),
         randn(6),
