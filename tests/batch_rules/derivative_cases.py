@@ -65,6 +65,7 @@ _AFFINE = randn(2), randn(2)
 _MASKED_ROW = values([0, -torch.inf], [-torch.inf, -torch.inf])
 _INDEX = [0, 2, 0, 0, 2, 0]
 _SPREAD = values([3, 0, 0, 0], [0, 2, 0, 0], [0, 0, 0.5, 0])
+_KEPT = torch.ones(3, 3, dtype=torch.bool).tril(-1)
 
 CASES = {
     "layer_norm": (module(nn.LayerNorm(3)), randn(2, 3), randn(3), randn(3)),
@@ -164,6 +165,14 @@ CASES = {
     "std": (lambda x: x.std(), randn(4)),
     "std_mean": (lambda x: sum(torch.std_mean(x, dim=(), correction=1.3)), randn(2, 3)),
     "std_of_one": (lambda x: x.std(1, unbiased=False) + x[:, 0], randn(2, 1)),
+    "masked_var": (
+        lambda x: torch.masked.var(x, 1, correction=0, mask=_KEPT)[1:],
+        randn(3, 3),
+    ),
+    "masked_std": (
+        lambda x: torch.masked.std(x, 1, correction=0, mask=_KEPT)[1:],
+        randn(3, 3) + values(0, 3, 6),
+    ),
     "pow": (lambda x, y: x**y, values(2, 1.5, 0.7, 1), values(0, 1, 2, 0.5)),
     "pow_features": (lambda x: x[:, None] ** torch.arange(6), values(0, -1, 0.5)),
     "pow_of_negative": (lambda x: x ** values(2, 3, -1), values(-1, -0.5, -2)),
