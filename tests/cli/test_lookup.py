@@ -48,8 +48,8 @@ def test_the_answer_follows_the_expect_files(cli, tmp_path):
     )
     assert "[index-fill-last-value]. In 2.13; not seen in the smaller sweep of 2.14;" in out
     assert unknown == "  - index_fill under grad: wrong values, of unknown cause."
-    assert slow == "Slow: vmap falls back to a loop for aten::a. batch_rules vectorises that."
-    assert (note, ops) == ("Note: Our ticket 7.", "Swept as: index_fill.")
+    assert slow == "Slow under jvp: vmap loops over aten::a. batch_rules vectorises that."
+    assert (note, ops) == ("Note: Our ticket 7.", "Tested as: index_fill.")
     assert releases.endswith("with batch_rules safe. In 2.14 (a smaller sweep): safe.")
     out = cli("lookup", "index_fill", "--expected", "own", "--torch", "2.14")[1]
     assert out.startswith("torch.index_fill: ordinary use is safe in torch 2.14.")
@@ -67,13 +67,25 @@ def test_the_answer_follows_the_expect_files(cli, tmp_path):
         ("nn.Linear", ["can give another dtype", "safe under vmap, grad and vmap_grad"]),
         ("self.weight.cumsum(0)", ["Tensor.cumsum: ordinary use is safe"]),
         ("torch.eye", ["could not be tested"]),
-        ("aten::lstm.input", ["vmap has nothing for it", "Swept as: lstm."]),
+        ("aten::lstm.input", ["vmap has nothing for it", "Tested as: lstm."]),
         ("aten::linear", ["vmap decomposes it"]),
         ("aten::_cdist_backward", ["has a batching rule", "[cdist-backward]", "Reached by: cdist"]),
         ("aten::cudnn_convolution", ["no op of the sweep calls it"]),
         ("linalg.polar", ["is not recorded in torch 2.13", "2.14"]),
         ("empty-dim-list", ["corner case", "import torch", "same(vmap(f)(x), loop(f, x))"]),
         (FALLBACK_WARNING, ["aten::histc", "only the fallback", "batch_rules vectorises"]),
+        (FALLBACK_WARNING.replace("aten::histc", "mylib::rope"), ["about speed", "register_vmap"]),
+        ("NYI: querying is_contiguous inside of vmap for memory_format", ["torch refuses this"]),
+        ("nn.GRU", ["It can be refused under vmap."]),
+        ("x.item()", ["Tensor.item: ordinary use can be refused in torch 2.13, under vmap."]),
+        ("aten::nonzero", ["has a batching rule for it, which may only refuse the call."]),
+        ("aten::mm", ["has a batching rule for it."]),
+        ("_cdist_backward", ["Ops that reach aten::_cdist_backward: ordinary use"]),
+        ("==", ["The operator ==: ordinary use is safe", "Slow under vmap_inplace"]),
+        ("vmap_strides", ["vmap_strides is a check. With lanes that are transposed"]),
+        ("torch.func.grad", ["grad is a check"]),
+        ("data-dependent", ["data-dependent is a reason for `unsupported`"]),
+        ("Lane", ["One element of a batch"]),
         (FALLBACK_WARNING.upper(), ["aten::histc", "only the fallback"]),
         (TRACEBACK, ["[mse-loss-hessian-product]"]),
         ("Trying to use forward AD with _cdist_forward that does not support it", ["cdist"]),
@@ -98,9 +110,32 @@ def test_any_spelling_is_answered_in_a_few_lines(answer):
     assert [name for name in sorted(names)[::5] if answer(name).count("\n") > 36] == []
 
 
+def test_a_librarys_op_is_not_taken_for_torchs_of_that_name(cli, tmp_path):
+    path = tmp_path / "own" / "torch-2.13" / "cpu-float64.txt"
+    path.parent.mkdir(parents=True)
+    path.write_text("format 1\nops own\n[sin]\npass: vmap\n[mylib::rope]\nwrong values: vmap\n")
+    assert cli("lookup", "sin", "--expected", "own")[1].startswith("sin: ordinary use is safe")
+    assert cli("lookup", "aten::cos", "--expected", "own")[0] == 2  # torch's sin reaches it
+    assert "silently wrong" in cli("lookup", "torch.ops.mylib.rope", "--expected", "own")[1]
+    assert "did you mean mylib::rope" in cli("lookup", "mylib::ropes", "--expected", "own")[2]
+
+
+def test_a_message_leads_to_a_finding_that_the_files_lack(cli, tmp_path):
+    path = tmp_path / "few" / "torch-2.13" / "cpu-float64.txt"
+    path.parent.mkdir(parents=True)
+    path.write_text("format 1\n[sin]\npass: vmap\n")
+    out = cli("lookup", TRACEBACK, "--expected", "few")[1]
+    assert "[mse-loss-hessian-product]. These expect files do not show it." in out
+
+
+def test_an_answer_for_another_release_says_so(cli):
+    assert cli("lookup", "mm", "--torch", "2.9")[2].startswith("torch 2.9 is not recorded")
+    assert cli("lookup", "mm", "--torch", "2.13")[2] == ""
+
+
 def test_a_message_can_be_piped_in(cli, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(FALLBACK_WARNING.encode())))
-    assert cli("lookup")[1].startswith("aten::histc")
+    assert "aten::histc: in torch" in cli("lookup")[1]
 
 
 @pytest.mark.parametrize(
@@ -112,6 +147,8 @@ def test_a_message_can_be_piped_in(cli, monkeypatch):
         ("aten::lstm.inptu", "aten::lstm"),
         ("no batching rule for torchvision::nms. Please file", "not one of torch's own ops"),
         ("KeyError: something went wrong in my own code", "names no op of torch"),
+        ("no-such", "unknown name 'no-such'"),
+        ("Tensor.tolist", "unknown name 'Tensor.tolist'. To test your own call"),
         (" ", "give a name"),
     ],
 )

@@ -54,6 +54,15 @@ def test_it_is_written_as_it_is_read():
         ("TORCH.NN.FUNCTIONAL.GRID_SAMPLE", GRID_SAMPLE),
         ("grid_sample", GRID_SAMPLE),
         ("F.grid_s*", GRID_SAMPLE),
+        ("grid sample", GRID_SAMPLE),
+        ("grid-sample", GRID_SAMPLE),
+        ("`F.grid_sample`", GRID_SAMPLE),
+        ("y = x.cumsum(0)", ["cumsum"]),
+        ("at::native::cumsum", ["cumsum"]),
+        ("grad_fn=<CumsumBackward0>", ["cumsum"]),
+        ("a@b", ["__rmatmul__", "matmul"]),
+        ("query @ key", ["__rmatmul__", "matmul"]),
+        ("count==0", ["eq"]),
         ("nn.LSTM", ["lstm"]),
         ("torch.nn.modules.rnn.lstm", ["lstm"]),
         ("aten::lstm.input", ["lstm"]),
@@ -98,6 +107,7 @@ def test_reaching_sees_composite_ops_and_backward_passes():
     ("selection", "message"),
     [
         (("F.grid_sampel",), "unknown op 'F.grid_sampel'; did you mean F.grid_sample"),
+        (("no-such",), "unknown op 'no-such'"),
         (("*nothing",), "unknown op '*nothing'"),
         (("nn.Identity",), "no op of the sweep calls nn.Identity"),
         (

@@ -36,6 +36,7 @@ def lookup(
 
     NAME is a function (F.grid_sample), a method, an operator, a module (nn.LSTM), an overload
     (aten::lstm.input), a finding's id, or a pasted warning or error, which may also be piped in.
+    A word of the answer, such as vmap_strides or lane, is explained.
     """
     is_piped = not words and not sys.stdin.isatty()
     question = sys.stdin.buffer.read().decode(errors="replace") if is_piped else " ".join(words)
@@ -44,7 +45,12 @@ def lookup(
     store = Store.locate(expected)
     if expected and store.records_own_ops():
         store = Store.locate(expected, own_ops=True)
-    for line in Lookup(store, _release(release), shows_all).answer(question):
+    wanted = _release(release)
+    records = Lookup(store, wanted, shows_all)
+    lines = records.answer(question)
+    if wanted not in (None, records.release):
+        click.echo(f"torch {wanted} is not recorded; the nearest is {records.release}.", err=True)
+    for line in lines:
         click.echo(_fitted(line))
 
 

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 
-# Where torch's messages name an op, the surest first.
-_NAMES = [
+# Where torch's messages name an op, the surest first. The page applies these too: keep them valid
+# in JavaScript.
+NAME_PATTERNS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r"(?<![\w:])(?!(?:at|c10|std|torch)::)(\w+::\w+(?:\.\w+)?)",
@@ -18,14 +19,19 @@ _NAMES = [
 ]
 # A part of each message with which torch refuses on purpose, by the reason code that it gets.
 _REFUSALS = {
-    "no-rule": "Batching rule not implemented for|does not have vmap support",
+    "no-rule": "Batching rule not implemented for|does not have vmap support"
+    "|does not yet have a batching rule",
     "data-dependent": r"data-dependent|dynamic shape|calling \.item\(\)|differently shaped Tensor"
-    "|explicit positive num_classes",
-    "no-forward-ad": "Trying to use forward AD with|must implement the jvp function",
-    "no-derivative": "derivative for .* is not implemented|is not differentiable with respect to",
-    "randomness": "randomness error mode|different inplace randomness|same randomness",
+    "|explicit positive num_classes|vmap over torch.allclose",
+    "no-forward-ad": "Trying to use forward AD with|must implement the jvp function"
+    "|jvp is not implemented",
+    "no-derivative": "derivative for .* is not implemented|is not differentiable with respect to"
+    "|no autograd formula was registered|marked with @once_differentiable",
+    "randomness": "randomness error mode|different inplace randomness|same randomness"
+    "|random operations inside of vmap",
     "no-setup-context": "must override the setup_context",
     "non-tensor-output": "must only return Tensors",
+    "not-implemented": r"\bNYI: .*\bvmap",
     "shared-running-stats": "Batch norm got a batched tensor as input while the running_mean",
     "shared-write": "is not possible because there exists a Tensor",
     # No op of the sweep meets these two.
@@ -41,8 +47,12 @@ def unwrapped(text: str) -> str:
 
 def names_in(text: str) -> Iterator[list[str]]:
     """Candidates in groups, of which the first with a known name should count."""
-    for pattern in _NAMES:
+    for pattern in NAME_PATTERNS:
         yield list(dict.fromkeys(pattern.findall(text)))
+
+
+def is_fallback_warning(text: str) -> bool:
+    return "not yet implemented the batching rule" in text.lower()
 
 
 def refusals_in(text: str) -> list[str]:

@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 from vmap_conformance.errors import UsageError
 from vmap_conformance.records.names import NameIndex, OpNames
-from vmap_conformance.records.spelling import is_glob, key_of, key_of_glob, last_part, packet_of
+from vmap_conformance.records.spelling import (
+    is_glob,
+    key_of,
+    key_of_glob,
+    last_part,
+    name_in_code,
+    packet_of,
+)
 
 # After any other word, as in `x.view`, a name is taken for a method.
 _NOT_VARIABLES = (
@@ -56,7 +63,7 @@ class Resolver:
         key = key_of(name)
         if "::" in key:
             return self._of_overload(key) or self._of_key(key)
-        start, dot, _ = name.strip("`'\" ").partition("(")[0].partition(".")
+        start, dot, _ = name_in_code(name).partition(".")
         is_a_variable = dot and start.isidentifier() and start.lower() not in _NOT_VARIABLES
         return (
             self._of_key(key, is_bare=not dot)
@@ -133,14 +140,15 @@ class Resolver:
 
     def near(self, name: str) -> list[str]:
         key = key_of(name).lower()
-        word = packet_of(key) if "::" in key else last_part(key)
+        word = _own_word(key)
         by_word: dict[str, list[str]] = defaultdict(list)
-        if "::" not in key:
-            for known, its_key in self._keys.items():
-                if not self._ops.get(known, OpNames()).is_test_op:
-                    by_word[last_part(its_key).lower()].append(known)
+        for known, its_key in self._keys.items():
+            is_alike = "::" in known or "::" not in key
+            if is_alike and not self._ops.get(known, OpNames()).is_test_op:
+                by_word[_own_word(its_key).lower()].append(known)
         for overload in self._overloads:
-            if "::" in key or packet_of(overload) not in by_word:
+            is_new = overload.startswith("aten::") and packet_of(overload) not in by_word
+            if "::" in key or is_new:
                 by_word[packet_of(overload)].append(overload)
         words = get_close_matches(word, by_word, n=4, cutoff=0.7)
         words += sorted((w for w in by_word if len(word) > 2 and word in w), key=len)[:3]
@@ -154,6 +162,10 @@ class Resolver:
         near = self.near(name[:80])
         guess = f"; did you mean {', '.join(near)}?" if near else ""
         return UsageError(f"unknown {kind} {name[:80]!r}{guess}")
+
+
+def _own_word(key: str) -> str:
+    return packet_of(key) if "::" in key else last_part(key)
 
 
 def _stem(name: str) -> str:

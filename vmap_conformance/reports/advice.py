@@ -1,8 +1,12 @@
-"""What to do about each of torch's deliberate refusals."""
+"""What to do about each of torch's deliberate refusals, and about its slow fallback."""
 
 from vmap_conformance.records.result import Status
 from vmap_conformance.reports.glossary import about_reason
 
+FALLBACK_WARNING = (
+    "This warning is about speed: vmap has no batching rule for the op, and calls it once for each "
+    "element of the batch. `torch.library.register_vmap` gives a custom op a rule."
+)
 _REMEDIES = {
     "no-rule": "Loop over the batch around that call, or write it with other ops.",
     "data-dependent": "Use `torch.where` and masks of a fixed shape; for `if` and `.item()`, "

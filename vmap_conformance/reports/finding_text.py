@@ -33,8 +33,9 @@ def _standing_text(standing: Standing) -> str:
     return f"{standing.releases[:1].upper()}{standing.releases[1:]}; {standing.rules}."
 
 
-def in_brief(finding: Finding, standing: Standing) -> Iterator[str]:
-    yield f"  - {finding.title} [{finding.id}]. {_standing_text(standing)}"
+def in_brief(finding: Finding, standing: Standing | None) -> Iterator[str]:
+    seen = _standing_text(standing) if standing else "These expect files do not show it."
+    yield f"  - {finding.title} [{finding.id}]. {seen}"
     yield f"    When: {finding.when} Workaround: {finding.workaround}"
 
 

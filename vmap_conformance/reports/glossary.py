@@ -165,6 +165,15 @@ def about_check(name: str) -> str:
     return f"`{call}` must equal the same computation done with loops and plain autograd."
 
 
+def about_word(word: str) -> list[str]:
+    """Every meaning that the reports give it: as a check, a status, a reason code or a term."""
+    word = word.lower().removeprefix("torch.").removeprefix("func.")
+    statuses = {str(status): text for status, text in STATUSES.items()}
+    kinds = {"a check": CHECKS, "a status": statuses, "a term": TERMS}
+    kinds |= {f"a reason for `{status}`": codes for status, codes in REASONS.items()}
+    return [f"{word} is {kind}. {texts[word]}" for kind, texts in kinds.items() if word in texts]
+
+
 def about_reason(status: Status, code: str) -> str:
     """Empty for a code that this version does not know, as in a file that a newer one wrote."""
     if known := REASONS.get(status, {}).get(code.lower()):

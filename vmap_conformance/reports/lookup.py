@@ -6,17 +6,18 @@ from itertools import groupby
 
 from vmap_conformance.errors import UsageError
 from vmap_conformance.records import pasted
+from vmap_conformance.records.check_names import in_order
 from vmap_conformance.records.findings import Finding, Findings
 from vmap_conformance.records.findings_file import shipped_findings
-from vmap_conformance.records.names import SUPPORT, shipped_index
+from vmap_conformance.records.names import SUPPORT, NameIndex, shipped_index
 from vmap_conformance.records.notes import read_notes
 from vmap_conformance.records.resolving import Meaning, Resolver
 from vmap_conformance.records.result import Status
 from vmap_conformance.records.standings import Standing, standings
 from vmap_conformance.records.store import Store
 from vmap_conformance.records.target import Target
-from vmap_conformance.reports import finding_text
-from vmap_conformance.reports.advice import refusal
+from vmap_conformance.reports import finding_text, glossary
+from vmap_conformance.reports.advice import FALLBACK_WARNING, refusal
 from vmap_conformance.reports.safety import EVERYDAY_CHECKS, Record, Safety
 from vmap_conformance.text import listed, plural
 
@@ -29,17 +30,26 @@ _BRIEFLY = {
     Safety.WRONG: "can be wrong",
     Safety.RAISES: "can raise",
     Safety.DTYPE: "can change the dtype",
-    Safety.REFUSED: "partly refused",
+    Safety.REFUSED: "can be refused",
     Safety.SAFE: "safe",
     Safety.UNTESTED: "untested",
     Safety.NOT_RECORDED: "not recorded",
 }
 
 
+def _subject(meaning: Meaning) -> str:
+    """What the verdict is about. The faults of ops that reach an overload may lie elsewhere."""
+    if meaning.is_indirect:
+        return f"Ops that reach {meaning.name}"
+    return meaning.name if any(map(str.isalpha, meaning.name)) else f"The operator {meaning.name}"
+
+
 class Lookup:
     def __init__(self, store: Store, release: str | None, shows_all: bool = False) -> None:
         """It speaks of the recorded release that is nearest to `release`."""
-        self._index = shipped_index()
+        # A library's own op may share its name with one of torch's, but nothing else.
+        index = shipped_index()
+        self._index = index if store.own_ops is False else NameIndex(index.torch, {}, {})
         target = store.nearest(Target(release or self._index.torch))
         if target is None:
             raise UsageError(f"{store.folder} holds no expect file for float64 on CPU")
@@ -50,9 +60,13 @@ class Lookup:
         self._grids = store.grids([t for t in targets if t.device == target.device])
         self._findings = shipped_findings() if store.own_ops is False else Findings("", [])
         self._notes = read_notes(store.shown_folder)
-        ops = set(self._index.ops if store.own_ops is False else ()).union(*self._grids.values())
+        ops = set(self._index.ops).union(*self._grids.values())
         self._resolver = Resolver(self._index, sorted(ops))
         self._shows_all = shows_all
+
+    @property
+    def release(self) -> str:
+        return self._target.torch
 
     def _standings_of(self, some: Sequence[Finding]) -> dict[str, Standing]:
         findings = Findings("", some)
@@ -70,16 +84,21 @@ class Lookup:
         parts = list(self._about_message(text)) if " " in text and len(text) > 20 else []
         if not parts and (meaning := self._resolver.meaning(text)):
             parts = [list(self._about(meaning))]
+        if not parts and (meanings := glossary.about_word(text)):
+            parts = [meanings]
         if not parts:
             raise self._unknown(text)
         return [line for part in parts for line in ("", *part)][1:]
 
     def _unknown(self, text: str) -> UsageError:
         overloads = next(pasted.names_in(text))
-        if foreign := [name for name in overloads if not name.lower().startswith("aten::")]:
+        foreign = [name for name in overloads if not name.lower().startswith("aten::")]
+        if foreign and self._store.own_ops is False:
             return UsageError(f"{foreign[0]} is not one of torch's own ops. {_HOW_TO_CHECK}")
         if overloads or len(text.split()) <= 3:
-            return self._resolver.unknown("name", overloads[0] if overloads else text)
+            unknown = self._resolver.unknown("name", overloads[0] if overloads else text)
+            stop = "" if str(unknown).endswith("?") else "."
+            return UsageError(f"{unknown}{stop} {_HOW_TO_CHECK}")
         return UsageError(
             "this text names no op of torch, and is no message that a finding raises; "
             "give the name of the op that the traceback ends in"
@@ -90,15 +109,15 @@ class Lookup:
         meanings = self._meanings_in(text)
         ops = {op for meaning in meanings for op in meaning.ops}
         lines = [f"torch refuses this. {refusal(code)}" for code in pasted.refusals_in(text)]
+        lines += [FALLBACK_WARNING] * pasted.is_fallback_warning(text)
         if raising:
             found = self._standings_of(raising)
-            raising = [f for f in raising if f.id in found]
-            own = [f for f in raising if ops.intersection(found[f.id].ops)]
+            own = [f for f in raising if f.id in found and ops.intersection(found[f.id].ops)]
             # Such a message may come from another op than one that the text happens to name.
             meanings = meanings if own or "::" in text else []
             lines.append("If a plain loop works, this message can come from:")
             for finding in own or raising:
-                lines += finding_text.in_brief(finding, found[finding.id])
+                lines += finding_text.in_brief(finding, found.get(finding.id))
         if lines:
             yield lines
         yield from (list(self._about(meaning)) for meaning in meanings[:_MAX_MEANINGS])
@@ -120,26 +139,33 @@ class Lookup:
             yield "Look one of them up, or run them all with `vmap-conformance run --reaching`."
         else:
             record = Record(ops, self._grids, self._findings)
-            yield self._headline(name, record)
+            yield self._headline(_subject(meaning), record)
             yield from self._faults(record)
             yield from self._limits(record)
             yield f"In {' In '.join(self._releases(record))}"
-            yield f"{'Reached by' if meaning.is_indirect else 'Swept as'}: {listed(ops, 6)}."
+            yield f"{'Reached by' if meaning.is_indirect else 'Tested as'}: {listed(ops, 6)}."
 
     def _support(self, meaning: Meaning) -> Iterator[str]:
         support = self._index.support
+        # The rules of `item` and `nonzero` are there only to raise a clear error.
+        is_refused = Record(meaning.ops, self._grids, self._findings).is_refused(self._target)
         for kind, text in SUPPORT.items():
             if names := [name for name in meaning.overloads if support.get(name) == kind]:
-                yield f"{listed(names, 4)}: in torch {self._index.torch}, {text}."
+                subject = "Each of " * (len(names) > 1) + listed(names, 4)
+                doubt = ", which may only refuse the call" * (kind == "rule" and is_refused)
+                yield f"{subject}: in torch {self._index.torch}, {text}{doubt}."
 
     def _headline(self, name: str, record: Record) -> str:
         safety, with_rules = record.safety(self._target), record.safety(self._with_rules)
         line = f"{name}: ordinary use {safety} in torch {self._target.torch}"
-        if safety in (Safety.WRONG, Safety.RAISES, Safety.DTYPE):
+        if safety in (Safety.WRONG, Safety.RAISES, Safety.DTYPE, Safety.REFUSED):
             checks = record.checks_by_safety(self._target)
             line += f", under {listed(checks[safety], 5)}"
-            if safe := [check for check in EVERYDAY_CHECKS if check in checks[Safety.SAFE]]:
-                line += f". It is safe under {listed(safe)}"
+            # The worst may be under a rare check, and must not hide how the usual ones fare.
+            for other in (Safety.RAISES, Safety.DTYPE, Safety.REFUSED, Safety.SAFE):
+                usual = [check for check in EVERYDAY_CHECKS if check in checks[other]]
+                if usual and other is not safety:
+                    line += f". It {other} under {listed(usual)}"
         if with_rules not in (safety, Safety.NOT_RECORDED):
             line += f". With batch_rules it {with_rules}"
         return f"{line}."
@@ -178,12 +204,13 @@ class Lookup:
                 del refused["randomness"]  # only `hessian`, which takes no such argument
         for code, checks in refused.items():
             rules = " batch_rules lifts this." * (code in lifted)
-            yield f"Some calls are refused under {listed(checks, 4)}. {refusal(code)}{rules}"
+            yield f"Some or all calls are refused under {listed(checks, 4)}. {refusal(code)}{rules}"
         slow, sped_up = reasons(Status.FALLBACK)
         if slow:
             which = "that" if len(sped_up) == len(slow) else listed(sped_up, 3)
             rules = f" batch_rules vectorises {which}." * bool(sped_up)
-            yield f"Slow: vmap falls back to a loop for {listed(list(slow), 3)}.{rules}"
+            under = listed(in_order({check for checks in slow.values() for check in checks}), 3)
+            yield f"Slow under {under}: vmap loops over {listed(list(slow), 3)}.{rules}"
         if record.safety(self._target) is Safety.UNTESTED:
             gaps = listed(list(reasons(Status.UNTESTED)[0]), 3)
             yield f"Nothing was compared ({gaps}). {_HOW_TO_CHECK}"

@@ -12,6 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 from vmap_conformance.records.changes import Change, Kind, checks_covered
 from vmap_conformance.records.findings import Finding
 from vmap_conformance.records.names import SUPPORT, OpNames, shipped_index
+from vmap_conformance.records.pasted import NAME_PATTERNS
 from vmap_conformance.records.result import Key, Status, Verdict
 from vmap_conformance.records.spelling import REWRITES
 from vmap_conformance.records.target import Target
@@ -82,6 +83,7 @@ def _names(by_op: dict[str, OpNames]) -> dict[str, object]:
     index = shipped_index()
     return {
         "ops": ops,
+        "namePatterns": [pattern.pattern for pattern in NAME_PATTERNS],
         "rewrites": [(pattern.pattern, result.replace("\\", "$")) for pattern, result in REWRITES],
         "overloads": [(name, index.support.get(name)) for name in overload.values],
         "support": {kind: f"In torch {index.torch}, {text}." for kind, text in SUPPORT.items()},

@@ -23,7 +23,7 @@ class Safety(StrEnum):
     WRONG = "can be silently wrong"
     RAISES = "can raise"
     DTYPE = "can give another dtype than a loop"
-    REFUSED = "is right, but some calls are refused"
+    REFUSED = "can be refused"
     SAFE = "is safe"
     UNTESTED = "could not be tested"
     NOT_RECORDED = "is not recorded"
@@ -52,6 +52,11 @@ class Record:
     def is_random(self, target: Target) -> bool:
         statuses = {v.status for _, check, v in self.results(target) if check == "vmap_random"}
         return bool(statuses - {Status.UNTESTED})
+
+    def is_refused(self, target: Target) -> bool:
+        """Whether plain vmap refuses calls of every one of the ops."""
+        statuses = {v.status for _, check, v in self.results(target) if check == "vmap"}
+        return statuses == {Status.UNSUPPORTED}
 
     def safety(self, target: Target) -> Safety:
         checks = self.checks_by_safety(target)

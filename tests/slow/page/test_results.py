@@ -154,3 +154,14 @@ def test_names_reasons_notes_and_links_stay_text(small, phone):
     assert note in page.dialog and "<i>" in page.dialog
     assert f"explain '{name}' vmap" in page.dialog
     assert page.texts("img, i") == []
+
+
+def test_the_addresses_in_a_note_are_links(small):
+    note = "<b>See</b> https://example.com/7, [this](https://example.com/a_(b)) or javascript:x."
+    files = {
+        "torch-2.13/cpu-float64.txt": "[sin]\nwrong values: vmap",
+        "notes.txt": f"[sin]\nvmap: {note}",
+    }
+    page = small("op=sin&under=vmap", files)
+    assert page.texts("dialog .note") == [note]
+    assert page.texts("dialog .note a") == ["https://example.com/7", "https://example.com/a_(b)"]

@@ -26,6 +26,11 @@ WARNING = "We have not yet implemented the batching rule for aten::histc. Please
         (WARNING, "histc", "aten::histc"),
         ("aten::sum", "sum", "calls aten::sum"),
         ("nn.MultiheadAttention", "nn.functional.multi_head_attention_forward", "called by"),
+        ("`torch.cdist`,", "cdist", "exact name"),
+        ("grid sample", "nn.functional.grid_sample", "F.grid_sample"),
+        ("y = self.weight.cumsum(0)", "cumsum", "spelled Tensor.cumsum"),
+        ("grad_fn=<CdistBackward0>", "cdist", "calls aten::cdist"),
+        ("Trying to use forward AD with _cdist_forward that does not", "cdist", "_cdist_forward"),
         ("T", "T", "exact name"),
         ("t", "t", "exact name"),
         ("F.grid_sa", "nn.functional.grid_sample", "name contains"),
@@ -59,6 +64,12 @@ def test_an_unknown_name_offers_near_ones(small):
     assert "does not mean that it is safe" in page.find("#view").text
     page.link("index_fill").click()
     assert (page.value("q"), page.ops) == ("index_fill", ["index_fill"])
+
+
+def test_a_link_to_an_op_by_another_name_offers_the_search(small):
+    page = small("op=torch.histc")
+    page.link("Search for that name").click()
+    assert (page.dialog, page.ops) == ("", ["histc"])
 
 
 def test_an_op_that_a_filter_hides_is_not_called_unknown(small):

@@ -64,7 +64,7 @@ function resultLine(op, target, checks) {
     "div.result",
     element("p", isQuiet(worst) ? chip(worst) : inWords(worst, statuses)),
     remarks.length > 0 && element("p.faint", prose(remarks.join(" "))),
-    worst.note && element("p.faint", worst.note),
+    worst.note && element("p.faint", withLinks(worst.note)),
     checkLinks(op, target, checks),
   );
 }

@@ -2,7 +2,11 @@
 
 const unknownDetail = (noun, name) => ({
   title: "Not on this page",
-  body: element("p", `The link asks for the ${noun} “${name}”, which this page does not have.`),
+  body: element(
+    "p",
+    `The link asks for the ${noun} “${name}”, which this page does not have. `,
+    noun === "op" && link({ view: "ops", q: name }, "Search for that name"),
+  ),
 });
 
 // Undefined if the state asks for no dialog.
@@ -61,7 +65,7 @@ function cellDetail(op, check, target) {
         "p.verdict",
         cell ? [chip(cell), " ", DATA.statuses[cell.status].meaning] : "Not recorded.",
       ),
-      cell?.note && element("p.note", cell.note),
+      cell?.note && element("p.note", withLinks(cell.note)),
       cell?.causes.map(findingSection),
       facts([
         ["Reason", reasons?.length > 0 && reasons],

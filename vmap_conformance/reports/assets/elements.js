@@ -31,6 +31,11 @@ function fill(node, ...children) {
 
 // The project's own texts mark code with backticks.
 const prose = (text) => text.split("`").map((part, i) => (i % 2 ? element("code", part) : part));
+// A user's note is plain text, in which web addresses become links.
+const withLinks = (text) =>
+  text
+    .split(/(https?:\/\/(?:[^\s<>()"`]|\([^\s()]*\))+(?<![.,;:!?']))/)
+    .map((part, i) => (i % 2 ? element("a", { href: part, rel: "noreferrer" }, part) : part));
 const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const separated = (items, by) => items.map((item, i) => [i > 0 && by, item]);
 

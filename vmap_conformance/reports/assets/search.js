@@ -5,6 +5,8 @@ const REWRITES = DATA.rewrites.map(([pattern, result]) => [new RegExp(pattern, "
 const normalised = (name) =>
   REWRITES.reduce((text, rewrite) => text.replace(...rewrite), name.trim()).toLowerCase();
 
+const MAX_PASTED_NAMES = 3; // of a traceback, the end says most
+
 const lastPart = (key) => key.slice(key.lastIndexOf(".") + 1);
 const KEYS = new Map(
   OPS.flatMap((op) => [op.name, ...op.spellings, ...op.modules])
@@ -75,15 +77,34 @@ function partialWays(key) {
   ];
 }
 
+// For an autograd node such as `CdistBackward0`, which is named after an overload.
+function nodeWays(key) {
+  const packet = key.match(/^([a-z0-9]+)backward\d+$/)?.[1];
+  const isPacket = (name) => name.split(/::|\./)[1].replaceAll("_", "") === packet;
+  if (!packet) return [];
+  return [among("overloads", isPacket, "calls"), among("forward", isPacket, "reaches")];
+}
+
+// For a pasted message that names an op in passing: the ways for each place where it may do so.
+const pastedAttempts = (query) =>
+  DATA.namePatterns.flatMap((pattern) =>
+    Array.from(query.matchAll(new RegExp(pattern, "gi")), ([, name]) => [
+      ...exactWays(name, normalised(name), true),
+      ...exactWays(name, `aten::${normalised(name)}`, true),
+      ...nodeWays(normalised(name)),
+    ]).slice(-MAX_PASTED_NAMES),
+  );
+
 // For a method of some variable, and for an overload that is half typed or lacks its namespace.
 function looseWays(key) {
-  const method = key.replace(/^(?!nn\.|linalg\.|fft\.|special\.)\w+\./, "tensor.");
+  const method = key.replace(/^(?!nn\.|linalg\.|fft\.|special\.)(\w+\.)+/, "tensor.");
   const starts = (name) => name.startsWith(key) || name.startsWith(`aten::${key}`);
   return [
     among("spellings", (name) => name === method, "spelled"),
     among("overloads", starts, "calls"),
     among("forward", starts, "reaches"),
     among("backward", starts, "its derivative reaches"),
+    ...nodeWays(key),
   ];
 }
 
@@ -106,6 +127,7 @@ function search(text, cellsOf) {
   // `torch.mm` is a whole name, while `mm` may be the start or a part of one.
   const attempts = [[...exactWays(query, key, false), ...partialWays(key)], looseWays(key)];
   if (/\W/.test(query)) attempts.unshift(exactWays(query, key, true));
+  if (/\s/.test(query)) attempts.push(...pastedAttempts(query));
   for (const ways of attempts) {
     const found = matching(ways);
     if (found.length) return found;
