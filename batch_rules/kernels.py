@@ -103,7 +103,7 @@ def _cast(output: Any, dtypes: Dtypes) -> Any:
         return output if output.dtype is dtypes[0] else output.to(dtypes[0])
     if not isinstance(output, tuple):
         return output
-    pairs = zip_longest(output, dtypes)  # under a tracer, only the first dtype is known
+    pairs = zip_longest(output, dtypes)  # for a list, or under a tracer, there is only one dtype
     return tuple(_cast(y, (dtype,)) if dtype else y for y, dtype in pairs)
 
 

@@ -28,12 +28,28 @@ def _flattening_plain_weights(flatten: Callable[..., None], rnn: nn.RNNBase) -> 
         flatten(rnn)
 
 
+def _skipping_idle_casts(
+    apply: Callable[..., nn.Module],
+    module: nn.Module,
+    cast: Callable[..., Tensor],
+    *args: Any,
+    **kwargs: Any,
+) -> nn.Module:
+    """`module.to(dtype)` sets each `.data` even if it has that dtype, which transforms refuse."""
+    if internals.is_under_vmap() or internals.derivative_modes():
+        state = [*module.parameters(), *module.buffers()]
+        if state and all(internals.peel(cast(x))[0] is internals.peel(x)[0] for x in state):
+            return module
+    return apply(module, cast, *args, **kwargs)
+
+
 @contextmanager
 def repaired() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(_wrapping(vmap_module, "_flat_vmap", with_a_stand_in_lane))
         stack.enter_context(_wrapping(nn.RNNBase, "flatten_parameters", _flattening_plain_weights))
         stack.enter_context(_wrapping(*MASKED_STD_OR_VAR, masked.std_or_var))
+        stack.enter_context(_wrapping(nn.Module, "_apply", _skipping_idle_casts))
         if internals.RELEASE < (2, 14):
             stack.enter_context(_wrapping(vmap_module, "_maybe_remove_batch_dim", _placing_outputs))
         yield

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, tensor
-from torch.func import functional_call, functionalize, grad, stack_module_state, vmap
+from torch.func import functional_call, functionalize, grad, jacrev, stack_module_state, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -40,6 +40,18 @@ def gradient(fn, x):
 )
 def test_every_output_survives_tracing(run, fn):
     assert_close(run(fn, rand(2, 3, 3)), looped(fn, rand(2, 3, 3)))
+
+
+def test_every_part_of_a_split_is_returned():
+    def last(x, cuts):
+        return vmap(lambda x: x.tensor_split(cuts)[2])(x).sum()
+
+    assert grad(last)(rand(2, 4), tensor([1, 3])).tolist() == [[0, 0, 0, 1]] * 2
+
+
+def test_a_module_may_cast_itself_to_the_dtype_that_it_has():
+    layer = nn.Linear(4, 2).double()
+    assert_close(jacrev(lambda x: layer.to(x.dtype)(x))(rand(4)), layer.weight)
 
 
 def test_an_empty_batch_compiles():

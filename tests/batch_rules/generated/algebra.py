@@ -33,7 +33,7 @@ def product_with_bias(g, name):
 
 @generates("_grouped_mm")
 def grouped_product(g, name):
-    """The kernel needs rows of a multiple of 16 bytes, and leaves what no group covers unwritten."""
+    """The kernel needs rows of a multiple of 16 bytes, and writes only what a group covers."""
     ranks = g.one_of((2, 3), (3, 3), (3, 2), (2, 2))
     a, b = (g.real(*[3, 8, 8][-rank:]).float() for rank in ranks)
     ends = torch.cat([4 * torch.randint(3, (2,)).sort().values, torch.tensor([8])]).int()

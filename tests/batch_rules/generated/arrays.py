@@ -7,7 +7,8 @@ import torch
 from batch_rules.rules import RULES
 from tests.batch_rules.generated.drawing import generates
 
-COMPARISONS = "eq ne lt le gt ge greater greater_equal less less_equal not_equal".split()
+COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge", "not_equal"]
+COMPARISONS += ["greater", "greater_equal", "less", "less_equal"]
 POLYNOMIALS = " ".join(rule.name[6:] for rule in RULES if "_polynomial_" in rule.name)
 
 
