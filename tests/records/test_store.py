@@ -119,3 +119,10 @@ def test_nearest_release(store):
 def test_kinds_of_change(before, after, kind):
     old, new = (Verdict(Status(s), r) for s, _, r in (v.partition(" ") for v in (before, after)))
     assert Change(Key("op", "vmap"), old, new).kind is kind
+
+
+def test_the_recorded_rules_are_never_worse_than_stock():
+    store = Store(SHIPPED)
+    stock, ours = (store.read(Target("2.13", rules=rules)) for rules in (False, True))
+    tested = (key for key in ours if stock[key].status is not Status.UNTESTED)
+    assert [key for key in tested if ours[key].status.severity > stock[key].status.severity] == []

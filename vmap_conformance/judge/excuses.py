@@ -100,7 +100,7 @@ EXCUSES = (
         "tensor-for-number",
         About.RAISING,
         _is_tensor_for_number,
-        "A made-up 0-d tensor stands where the op reads a Python number.",
+        "The harness passed a 0-d tensor where the op reads a Python number, which a batch is not.",
     ),
     Excuse(
         "singular-matrix",
@@ -178,7 +178,7 @@ EXCUSES = (
         "rounding",
         _VALUES,
         rounding.is_lost_to_rounding,
-        "A side loses this much of the entry to rounding, as a run in another precision shows.",
+        "The transform or the reference loses this much to rounding, as another precision shows.",
     ),
     Excuse(
         "autograd-is-wrong",
