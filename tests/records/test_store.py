@@ -9,7 +9,7 @@ from vmap_conformance.records.changes import Change, Kind
 from vmap_conformance.records.check_names import DEFAULT_CHECKS
 from vmap_conformance.records.result import Key, Result, Status, Verdict
 from vmap_conformance.records.run_log import Header, Run
-from vmap_conformance.records.store import Store
+from vmap_conformance.records.store import SHIPPED, Store
 from vmap_conformance.records.target import Target
 
 STOCK = Target("2.13")
@@ -123,6 +123,6 @@ def test_kinds_of_change(before, after, kind):
 
 def test_the_recorded_rules_are_never_worse_than_stock():
     store = Store(SHIPPED)
-    stock, ours = (store.read(Target("2.13", rules=rules)) for rules in (False, True))
+    stock, ours = store.read(STOCK), store.read(RULES)
     tested = (key for key in ours if stock[key].status is not Status.UNTESTED)
     assert [key for key in tested if ours[key].status.severity > stock[key].status.severity] == []

@@ -93,6 +93,8 @@ def _settle(dispute: Dispute) -> _Comparison:
     excused = excuse(dispute)
     if dispute.open.any():
         return _Comparison(True, excused, dispute)
+    if "autograd-is-wrong" in excused and dispute.trial.promise is Promise.EQUALS:
+        return _Comparison(True, excused)  # it was held against reverse mode instead
     # Zeros beside the excused entries, or an output that no excuse touched, prove too little.
     telling = ~differ & (dispute.want != 0) & dispute.want.isfinite()
     pairs = zip(by_leaf(differ, dispute.wanted), by_leaf(telling, dispute.wanted))
