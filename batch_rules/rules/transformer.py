@@ -71,7 +71,7 @@ def _is_inference(*args: Any) -> bool:
 def _needs_the_kernel(x: Tensor, *args: Any, mask: Tensor | None) -> bool:
     """For a large lane, since it holds the hidden activations of only one at a time.
 
-    Also for an ensemble with mixed dtypes or NaNs, which the parts would treat in another way.
+    Also for an ensemble with mixed dtypes, NaNs or huge values, which the parts treat otherwise.
     """
     if not _is_inference(x, *args):
         return False
@@ -80,7 +80,8 @@ def _needs_the_kernel(x: Tensor, *args: Any, mask: Tensor | None) -> bool:
         return True
     if all(map(is_shared, tensors)) or not internals.can_read_values():
         return False
-    return not internals.holds(lambda: sum((each.sum() for each in tensors), x.sum()).isfinite())
+    squares = (torch.linalg.vector_norm(each).square() for each in (x, *tensors))
+    return not internals.holds(lambda: torch.stack([*squares]).sum().isfinite())
 
 
 def _fused_for_many_lanes(name: str, args: Sequence[Any], inputs: int, mask_at: int) -> Any:
