@@ -36,7 +36,10 @@ def _needs_no_care(index: Tensor, size: int) -> bool:
 def _is_a_plain_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> bool:
     if isinstance(value, Tensor) or not x.dim() or index.dim() != 1:
         return False
-    return not has_lanes(index) or _needs_no_care(index, x.shape[dim])
+    if not has_lanes(index):
+        return True
+    # In nested vmaps, torch's rule writes the lanes of the index into a tensor that lacks them.
+    return internals.vmap_depth() == 1 and _needs_no_care(index, x.shape[dim])
 
 
 @precedes(
