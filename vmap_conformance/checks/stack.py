@@ -214,7 +214,7 @@ class _Builder:
             self._move_along_directions()
         if not case.sample.has_finite_outputs:
             self._wrap(Step.shared(forms.finite_part))
-        if self._stack.is_curved:
+        if self._stack.is_curved and not case.unbent:
             self._wrap(Step.shared(forms.curved, scale=_scale_of_lanes(case)))
         innermost = next(name for name in reversed(self._stack.names) if name in _MODES)
         is_scalar = innermost in ("grad", "backward") and not self._outer_layouts

@@ -37,6 +37,10 @@ def attribute(ruling: Ruling, trial: Trial, retry: Callable[[Case], Ruling]) -> 
             return _named(ruling, case, "unbatched-output", _UNBATCHED_OUTPUT)
     if ruling.status is Status.WRONG and _is_the_loop_wrong(ruling, trial, retry):
         return no_verdict("autograd-is-wrong")
+    # In a lane near a pole, the sine that bends the outputs turns many times within one step.
+    may_alias = ruling.codes == {"derivative"} and case.layouts and trial.order == 2
+    if may_alias and not case.unbent and not retry(replace(case, unbent=True)).status.is_fault:
+        return no_verdict("not-smooth")
     if ruling.status is Status.ERROR and (error := _error_of_compiling_the_bare_op(trial)):
         return shortfall(
             Status.UNSUPPORTED, "does-not-compile", f"{_NO_COMPILE}: {one_line(error)}"
