@@ -13,6 +13,7 @@ from vmap_conformance.internals.pytree import tree_leaves
 from vmap_conformance.ops.op import NotApplicable
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.tensors import is_inexact
+from vmap_conformance.samples.corners import output_of_size_one
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.sample import Sample
 from vmap_conformance.transforms import forms
@@ -36,7 +37,11 @@ def cases(pool: Pool) -> Iterator[Case]:
         # Vectors, as the samples of many unary ops are, have no strides to change.
         calm += [s for s in pool.derived if s.derivation == "rank" and not s.eager.draws]
     sized = [s for s in pool.corners if s.derivation in ("size", "options") and not s.eager.draws]
-    for index, sample in enumerate(pool.some(calm, 4) + pool.some(sized, 4)):
+    # Global pooling has a path of its own for a batch of images in channels-last order.
+    top = max((s.tensors[0].dim() for s in calm), default=0)
+    images = [s for s in calm if s.tensors[0].dim() == top and top in _RANKS["channels-last"]]
+    pooled = pool.derive(images, [output_of_size_one], lambda s: not s.eager.fails, per_kind=1)
+    for index, sample in enumerate([*pool.some(calm, 4), *pool.some(sized, 4), *pooled]):
         everything, *parts = subsets(sample)
         choices = [everything, *parts[: None if pool.thorough else 1 if index == 0 else 0]]
         for strides in ("contiguous", *_RANKS):
