@@ -75,8 +75,6 @@ def _is_a_plain_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *opt
     is_transposed, groups, shape = options[3], options[5], weight.shape
     if x.dim() != len(shape) or x.dtype is not weight.dtype or groups < 1 or shape[0] % groups:
         return False
-    if bias is not None and internals.is_autocast_on():  # torch adds it in its own dtype
-        return False
     whole, grouped = shape[0], shape[1] * groups
     taken, given = (whole, grouped) if is_transposed else (grouped, whole)
     return x.shape[1] == taken and (

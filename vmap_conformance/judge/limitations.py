@@ -9,6 +9,7 @@ from vmap_conformance.judge.answer import ask_transform
 from vmap_conformance.judge.compare import entries
 from vmap_conformance.judge.ruling import Ruling, no_verdict, shortfall
 from vmap_conformance.ops.quirks import Trait
+from vmap_conformance.ops.tensors import largest
 from vmap_conformance.records.result import Status
 from vmap_conformance.transforms.forms import NoGraphRan
 
@@ -24,6 +25,7 @@ _UNBATCHED_OUTPUT = (
     "unless out_dims is 0"
 )
 _NO_COMPILE = "the op does not compile even without a transform"
+_FAR_LARGER = 100
 CODES = frozenset(["custom-op-grad", "custom-op-zero-tangent", "unbatched-output"])
 
 
@@ -37,9 +39,7 @@ def attribute(ruling: Ruling, trial: Trial, retry: Callable[[Case], Ruling]) -> 
             return _named(ruling, case, "unbatched-output", _UNBATCHED_OUTPUT)
     if ruling.status is Status.WRONG and _is_the_loop_wrong(ruling, trial, retry):
         return no_verdict("autograd-is-wrong")
-    # In a lane near a pole, the sine that bends the outputs turns many times within one step.
-    may_alias = ruling.codes == {"derivative"} and case.layouts and trial.order == 2
-    if may_alias and not case.unbent and not retry(replace(case, unbent=True)).status.is_fault:
+    if _may_have_aliased(ruling, trial) and not retry(replace(case, unbent=True)).status.is_fault:
         return no_verdict("not-smooth")
     if ruling.status is Status.ERROR and (error := _error_of_compiling_the_bare_op(trial)):
         return shortfall(
@@ -56,6 +56,16 @@ def attribute(ruling: Ruling, trial: Trial, retry: Callable[[Case], Ruling]) -> 
         # The loop's tangents are zero as well, and that agreement is worth nothing.
         return _named(Ruling(Status.UNSUPPORTED), case, "custom-op-zero-tangent", _NO_FORWARD_MODE)
     return ruling
+
+
+def _may_have_aliased(ruling: Ruling, trial: Trial) -> bool:
+    """Near a pole, the sine that bends a lane's outputs turns many times within one step.
+
+    The derivative is then far larger than the outputs themselves.
+    """
+    if ruling.codes != {"derivative"} or not trial.case.layouts or trial.case.unbent:
+        return False
+    return largest(entries(ruling.got)) > _FAR_LARGER * trial.case.output_scale > 0
 
 
 def _is_the_loop_wrong(ruling: Ruling, trial: Trial, retry: Callable[[Case], Ruling]) -> bool:
