@@ -1,7 +1,6 @@
 """Builds the trial for any stack of transforms, from the op outwards."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -12,14 +11,12 @@ from torch import Tensor
 from vmap_conformance.batching.layout import Layout, batch_sample
 from vmap_conformance.checks.case import Case, Promise, Setting, Trial
 from vmap_conformance.ops.quirks import Trait
-from vmap_conformance.ops.seeding import generator_from, preserved_torch_rng
-from vmap_conformance.ops.tensors import largest
+from vmap_conformance.ops.seeding import generator_from
 from vmap_conformance.transforms import forms, steps
 from vmap_conformance.transforms.steps import Step
 
 _DIRECTIONS = 2
 _PROJECTIONS = 2
-_FAR_LARGER = 100
 _MODES = {
     **dict.fromkeys(["grad", "vjp", "backward", "jacrev"], ("reverse",)),
     **dict.fromkeys(["jvp", "linearize", "jacfwd"], ("forward",)),
@@ -109,16 +106,6 @@ class _Spec(NamedTuple):
 
 def _specs(tensors: Sequence[Tensor]) -> list[_Spec]:
     return [_Spec(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
-
-
-def _scale_of_lanes(case: Case) -> float:
-    """A lane near a pole has far larger outputs than the first, and a sine of those is noise."""
-    scale, sample = case.output_scale or 1.0, case.sample
-    with suppress(Exception), preserved_torch_rng():
-        for lane in sample.lanes[1:] if case.layouts and not case.focus else ():
-            size = max(map(largest, sample.try_eagerly(lane).outputs))
-            scale = size if size > _FAR_LARGER * scale else scale
-    return scale
 
 
 class _Builder:
@@ -215,7 +202,7 @@ class _Builder:
         if not case.sample.has_finite_outputs:
             self._wrap(Step.shared(forms.finite_part))
         if self._stack.is_curved and not case.unbent:
-            self._wrap(Step.shared(forms.curved, scale=_scale_of_lanes(case)))
+            self._wrap(Step.shared(forms.curved, scale=case.output_scale or 1.0))
         innermost = next(name for name in reversed(self._stack.names) if name in _MODES)
         is_scalar = innermost in ("grad", "backward") and not self._outer_layouts
         rows = () if is_scalar else (_PROJECTIONS,)
