@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 ROOT = Path(__file__).parents[1]
 
@@ -66,3 +67,9 @@ def evaluator_for():
 
     catalog = torch_catalog()
     return lambda name, dtype="float64", **more: Evaluator(catalog[name]("cpu", dtype), **more)
+
+
+@pytest.fixture(autouse=True)
+def same_examples_in_every_run(monkeypatch):
+    """Hypothesis also draws the constants of whichever modules earlier tests have imported."""
+    monkeypatch.setattr(providers, "_get_local_constants", lambda: providers._local_constants)

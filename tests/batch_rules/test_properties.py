@@ -197,8 +197,10 @@ def compare(name, data):
         if is_derivative and isinstance(wanted, Exception):
             continue  # torch has no such derivative, though a rule may
         fault = difference(got, wanted)
-        if fault and isinstance(got, Exception) and difference(outcome(mapped), wanted):
-            continue  # as when the op writes lanes to a shared tensor
+        # Such as lanes written to a shared tensor, or a wrong rank that the eager op overlooks.
+        may_be_invalid = isinstance(got, Exception) or spoil == "rank"
+        if fault and may_be_invalid and difference(outcome(mapped), wanted):
+            continue
         assert not fault, f"{use}: {fault}\nstock torch: {difference(outcome(mapped), wanted)}"
         has_compared |= not isinstance(wanted, Exception)
     return has_compared
