@@ -87,14 +87,17 @@ def test_autograd_state():
 def test_transforms_can_be_intercepted():
     seen = []
 
-    def around_vmap(carry_on, call):
-        seen.append((call.size, call.in_dims, call.out_dims_of(carry_on())))
+    def around(carry_on, call):
+        is_vmap = call.kind == "vmap"
+        seen.append(
+            (call.size, call.in_dims, call.out_dims_of(carry_on())) if is_vmap else call.kind
+        )
         return carry_on()
 
-    with hooks.intercepting(around_vmap, lambda carry_on: seen.append("derivative") or carry_on()):
+    with hooks.intercepting(around):
         vmap(torch.aminmax, 1)(X)
         grad(torch.sum)(X), jvp(torch.sum, (X,), (X,)), torch.func.vjp(torch.sum, X)
-    assert seen == [(3, [1], [0, 0]), *["derivative"] * 3]
+    assert seen == [(3, [1], [0, 0]), "grad", "jvp", "vjp"]
 
 
 def test_batching_support():

@@ -101,9 +101,9 @@ def power(wrong, stock, x, y):
     return stock(x, y.real if wrong and y.is_complex() and not x.is_complex() else y)
 
 
-@planted_before_autograd("a mode that no sample gives is dropped", "stft", overload="stft.center")
-def stft(wrong, stock, *args, **options):
-    return stock(*("reflect" if wrong and type(x) is str else x for x in args), **options)
+@planted_before_autograd("a mode that no sample gives is dropped", "stft", overload="pad")
+def pad(wrong, stock, x, widths, mode="constant", *value):
+    return stock(x, widths, "reflect" if wrong and mode == "circular" else mode, *value)
 
 
 @planted_before_autograd("a flag that no sample gives is dropped", "lu_unpack")
@@ -145,14 +145,16 @@ def bitwise_xor(wrong, stock, x, number):
     return stock(x, number & 1 if wrong else number)
 
 
-@planted_before_autograd("a row of -inf gives NaN", "logsumexp", "vmap_values")
+@planted_before_autograd("a row of -inf gives zero", "logsumexp", "vmap_values")
 def logsumexp(wrong, stock, x, *options):
     y = stock(x, *options)
-    return y.masked_fill(y == -torch.inf, torch.nan) if wrong else y
+    return y.masked_fill(y == -torch.inf, 0) if wrong else y
 
 
-@planted_before_autograd("int64 is cut to 32 bits", "gcd", "vmap_values")
-def gcd(wrong, stock, x, y):
+@planted_before_autograd(
+    "int64 is cut to 32 bits", "bitwise_or", "vmap_values", "bitwise_or.Tensor"
+)
+def bitwise_or(wrong, stock, x, y):
     return stock(x.int().to(x.dtype) if wrong else x, y)
 
 

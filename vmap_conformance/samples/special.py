@@ -1,6 +1,7 @@
 """Special or invalid data for one tensor of one lane."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -53,8 +54,12 @@ def special_values(sample: Sample, position: int) -> Iterator[tuple[int | None, 
 
 
 def _is_elementwise_on_integers(sample: Sample) -> bool:
-    tensors = (*sample.tensors, *sample.eager.outputs)
-    return len({(tensor.shape, tensor.dtype) for tensor in tensors}) == 1
+    outputs = sample.eager.outputs
+    if len(outputs) != 1 or any(tensor.dtype is not outputs[0].dtype for tensor in sample.tensors):
+        return False
+    with suppress(RuntimeError):
+        return outputs[0].shape == torch.broadcast_shapes(*(t.shape for t in sample.tensors))
+    return False
 
 
 def _near_the_range(sample: Sample, index: Tensor) -> Iterator[tuple[int, int]]:
