@@ -151,11 +151,9 @@ def logsumexp(wrong, stock, x, *options):
     return y.masked_fill(y == -torch.inf, 0) if wrong else y
 
 
-@planted_before_autograd(
-    "int64 is cut to 32 bits", "bitwise_or", "vmap_values", "bitwise_or.Tensor"
-)
-def bitwise_or(wrong, stock, x, y):
-    return stock(x.int().to(x.dtype) if wrong else x, y)
+@planted_before_autograd("int64 is cut to 32 bits", "bitwise_not", "vmap_values")
+def bitwise_not(wrong, stock, x):
+    return stock(x.int().to(x.dtype) if wrong else x)
 
 
 @planted_before_autograd("a half is rounded up", "round")
