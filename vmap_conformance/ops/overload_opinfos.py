@@ -62,6 +62,16 @@ def _masks(make: Make) -> Samples:
     return (SampleInput(make(shape) > 0) for shape in _SHAPES)
 
 
+def _masked_select_backward(make: Make) -> Samples:
+    x = make((2, 3))
+    yield SampleInput(make((4,)), x, torch.randperm(6, device=x.device).reshape(2, 3) < 4)
+
+
+def _group_norm_backward(make: Make) -> Samples:
+    tensors = make((2, 4, 3)), make((2, 4, 3)), make((2, 2)), make((2, 2), low=0.5), make((4,))
+    yield SampleInput(*tensors, 2, 4, 3, 2, [True] * 3)
+
+
 def _required_finite(x: Tensor) -> Tensor:
     """`_is_all_true` and `_is_any_true` answer for the whole batch, as a check of inputs needs."""
     if not aten._is_all_true(x.isfinite()):
@@ -148,7 +158,12 @@ OVERLOAD_OPINFOS = [
     _raw("_reshape_alias", _reshape_alias),
     opinfo("_is_all_true", _required_finite, _unary(), **_NO_AUTOGRAD),
     opinfo("_is_any_true", _refusing_nan, _unary(), **_NO_AUTOGRAD),
+    # Under a transform, autograd uses other formulas in place of these five.
     _raw("silu_backward", _binary(), **_NO_AUTOGRAD),
+    _raw("logit_backward", _binary(0.2, 0.8), **_NO_AUTOGRAD),
+    _raw("trace_backward", lambda make: iter([SampleInput(make(()), [3, 3])]), **_NO_AUTOGRAD),
+    _raw("masked_select_backward", _masked_select_backward, **_NO_AUTOGRAD),
+    _raw("native_group_norm_backward", _group_norm_backward, **_NO_AUTOGRAD),
     _raw(
         "unique_dim_consecutive", lambda make: iter([SampleInput(make((3, 4)), 0)]), **_NO_AUTOGRAD
     ),
@@ -161,6 +176,7 @@ OVERLOAD_OPINFOS = [
     opinfo("native_dropout", torch.native_dropout, _unary(0.5, True)),
     opinfo("random_", Tensor.random_, _random_integers, **_NO_AUTOGRAD),
     opinfo("bernoulli_", Tensor.bernoulli_, _binary(0.2, 0.8), **_NO_AUTOGRAD),
+    _raw("rrelu_with_noise_", _binary(), **_NO_AUTOGRAD),
     wider("bernoulli", _unary(0.4), **_NO_AUTOGRAD),
     wider("rand_like", _unary(), **_NO_AUTOGRAD),  # torch's OpInfo of it calls randn_like
     *_drawing("rand", ((3, 4),)),

@@ -53,7 +53,8 @@ QUIRKS = (
         "native_batch_norm _native_batch_norm_legit _batch_norm_with_update _segment_reduce.* "
         "max_pool2d_with_indices_backward lu_unpack linalg.ldl_solve lstm gru rnn_tanh rnn_relu "
         "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu _weight_norm _grouped_mm "
-        "nn.functional.ctc_loss.extended nn.TransformerEncoder* torch.ops.aten._reshape_alias",
+        "nn.functional.ctc_loss.extended nn.TransformerEncoder* torch.ops.aten._reshape_alias "
+        "torch.ops.aten.native_group_norm_backward torch.ops.aten.masked_select_backward",
         "Given shapes that do not fit, they read or write out of bounds instead of raising.",
     ),
     Quirk(
@@ -82,6 +83,11 @@ QUIRKS = (
         Trait.ADDRESSES_STORAGE,
         "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",
         "The raw kernel assumes a last stride of 1, which scaled_dot_product_attention ensures.",
+    ),
+    Quirk(
+        Trait.ADDRESSES_STORAGE,
+        "torch.ops.aten.native_group_norm_backward",
+        "The raw kernel assumes contiguous tensors, which autograd gives it.",
     ),
     Quirk(
         Trait.MAY_STOP_GRADIENTS,
