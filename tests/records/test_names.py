@@ -95,7 +95,10 @@ def test_reaching_sees_composite_ops_and_backward_passes():
     def reaching(overloads, ops=None):
         return select_ops(OPS, ops, overloads)
 
-    assert reaching("aten::index_fill.int_Tensor") == ["index_fill"]
+    assert reaching("aten::index_fill.int_Tensor") == [
+        "index_fill",
+        "torch.ops.aten.trace_backward",
+    ]
     assert "index_copy" in reaching("aten::index_fill*")  # in its backward
     assert reaching("aten::_cdist_backward") == ["cdist"]
     assert reaching("aten::linear", "lstm,add") == ["lstm"]
