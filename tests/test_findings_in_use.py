@@ -44,4 +44,5 @@ def test_explain_takes_a_spelling_and_names_the_finding(cli):
 
 def test_run_takes_only_the_ops_that_reach_an_overload(shell):
     results = shell.results("--reaching", "aten::index_fill.int_Tensor", "--checks", "vmap_empty")
-    assert list(results) == [("index_fill", "vmap_empty")]
+    # The backward of `trace` fills a diagonal.
+    assert {op for op, _ in results} == {"index_fill", "torch.ops.aten.trace_backward"}

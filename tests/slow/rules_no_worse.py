@@ -85,7 +85,10 @@ def main(is_compiled, ops, workers):
             raise click.ClickException("no op reaches a rule")
         if is_compiled:
             results = sweeper.run(reaching, COMPILED, "--rules").results
-            stock = sweeper.run(reaching, COMPILED).verdicts
+            # Compiling is dear, and a pass is no worse than anything.
+            doubtful = sorted({r.op for r in results.values() if r.status is not Status.PASS})
+            stock = {key: result.verdict for key, result in results.items()}
+            stock |= sweeper.run(doubtful, COMPILED).verdicts if doubtful else {}
         else:
             remaining = [check for check in DEFAULT_CHECKS if check not in SCOUTING]
             results = scouted.results | sweeper.run(reaching, remaining, "--rules").results
