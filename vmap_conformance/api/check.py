@@ -1,7 +1,8 @@
 """`check` and `assert_conforms`: the sweep's engine, on one function."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +11,12 @@ import torch
 from vmap_conformance.api.grading import grade
 from vmap_conformance.api.progress import showing_progress
 from vmap_conformance.api.report import Report, ReportEntry
-from vmap_conformance.errors import UsageError, unknown
+from vmap_conformance.errors import HarnessError, UsageError, unknown
 from vmap_conformance.evaluation.rehearsal import require_runnable
 from vmap_conformance.evaluation.sized import SizedEvaluator
 from vmap_conformance.internals.fallbacks import watching_fallbacks
+from vmap_conformance.internals.tf32 import without_tf32
+from vmap_conformance.ops.device import DeviceSpoiled
 from vmap_conformance.ops.op import Example, Op
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import preserved_rng, seed_globally
@@ -71,12 +74,20 @@ def check(
     required = select_checks(_joined(require)) if require else []
     chosen = FIRST_CHECKS if checks is None else select_checks(_joined(checks))
     named = {*required, *map(str.strip, _joined(checks or "").split(","))}
-    with preserved_rng(), torch.inference_mode(False), Surroundings() as surroundings:
+    with (
+        _reporting_a_spoiled_device(),
+        preserved_rng(),
+        without_tf32(),
+        torch.inference_mode(False),
+        Surroundings() as surroundings,
+    ):
         for name in (names := in_order([*chosen, *required])):
             require_runnable(name, "torch.func", compile_backend)
         seed_globally("cpu", seed)
         op = _op(fn, args, dict(kwargs or {}), unbatched, surroundings)
         traits = op.traits if finite_differences else op.traits | Trait.OWN_DERIVATIVE
+        if op.device != "cpu":  # an index beyond a derived shape would cost the user the device
+            traits |= Trait.TRUSTS_ITS_INPUT
         op = replace(op, rtol=rtol, atol=atol, traits=traits)
         evaluator = SizedEvaluator(op, seed, compile_backend, budget, names)
         entries: list[ReportEntry] = []
@@ -106,6 +117,18 @@ def assert_conforms(
     if report.failures:
         raise AssertionError(repr(report))
     _require_comparisons(report)
+
+
+@contextmanager
+def _reporting_a_spoiled_device() -> Iterator[None]:
+    try:
+        yield
+    except DeviceSpoiled as spoiled:
+        who = "a transform" if spoiled.is_transforms_fault else "a plain call"
+        raise HarnessError(
+            f"{who} left the device unusable, so nothing more can be checked in this process: "
+            f"{spoiled}. `vmap-conformance run --db` replaces such a process and goes on"
+        ) from spoiled
 
 
 def _joined(names: Names) -> str:

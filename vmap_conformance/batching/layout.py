@@ -1,7 +1,8 @@
 """Which tensors are batched and how, and the batches that result."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import Literal
 
@@ -19,17 +20,15 @@ class Layout:
     memory: Literal["dense", "gapped", "reversed"] = "dense"
     chunk_size: int | None = None
 
-    @property
+    @cached_property
     def batched(self) -> tuple[int, ...]:
         return tuple(i for i, dim in enumerate(self.in_dims) if dim is not None)
 
     def __str__(self) -> str:
-        shown = [
-            f"{field.name}={getattr(self, field.name)}"
-            for field in fields(self)
-            if field.name == "size" or getattr(self, field.name) != field.default
-        ]
-        return ", ".join(shown)
+        text = f"in_dims={self.in_dims}, size={self.size}"
+        text += f", out_dim={self.out_dim}" if self.out_dim else ""
+        text += f", memory={self.memory}" if self.memory != "dense" else ""
+        return text + (f", chunk_size={self.chunk_size}" if self.chunk_size else "")
 
 
 def plain_layout(sample: Sample) -> Layout:

@@ -17,9 +17,12 @@ from vmap_conformance.samples.sample import Sample
 from vmap_conformance.transforms import forms
 from vmap_conformance.transforms.steps import Step
 
+_VMAP = Stack(("vmap",))
+
 
 def build(case: Case, setting: Setting, promise: Promise = Promise.EQUALS) -> Trial:
-    return replace(Stack(("vmap",)).build(case, setting), promise=promise)
+    trial = _VMAP.build(case, setting)
+    return trial if trial.promise is promise else replace(trial, promise=promise)
 
 
 def empty_cases(pool: Pool) -> Iterator[Case]:

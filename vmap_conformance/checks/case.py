@@ -82,9 +82,9 @@ class Case:
     @cached_property
     def output_scale(self) -> float:
         """The largest finite magnitude among the op's outputs that are in question."""
-        outputs = self.sample.eager.outputs
-        if self.focus:
-            outputs = tuple(y[mask] for y, mask in zip(outputs, self.focus.outputs))
+        if not self.focus:
+            return self.sample.output_scale
+        outputs = (y[mask] for y, mask in zip(self.sample.eager.outputs, self.focus.outputs))
         return max((largest(y) for y in outputs if is_inexact(y)), default=0.0)
 
     @property

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vmap_conformance.batching.layout import Layout, batch_sample
 from vmap_conformance.checks.case import Case, Promise, Setting, Trial
+from vmap_conformance.ops.device import widest_float
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import generator_from
 from vmap_conformance.transforms import forms, steps
@@ -245,7 +246,7 @@ class _Builder:
     def _draw(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         wide = torch.complex128 if dtype.is_complex else torch.float64
         values = torch.rand(tuple(shape), generator=self._generator, dtype=wide)
-        return (2 * values - 0.75).to(self._case.sample.op.device, dtype)
+        return values.mul_(2).sub_(0.75).to(dtype).to(self._case.sample.op.device)
 
     @cached_property
     def _generator(self) -> torch.Generator:
@@ -259,4 +260,4 @@ class _Builder:
     @property
     def _widest(self) -> torch.dtype:
         """Projections are in float64 where there is one, so that they add no error of their own."""
-        return torch.float32 if self._case.sample.op.device.startswith("mps") else torch.float64
+        return widest_float(self._case.sample.op.device)

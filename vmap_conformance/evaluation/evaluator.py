@@ -16,6 +16,7 @@ from vmap_conformance.checks.stack_cases import closer_looks
 from vmap_conformance.evaluation.tally import Tally
 from vmap_conformance.internals.fallbacks import watching_fallbacks
 from vmap_conformance.internals.opinfo_db import without_reseeding
+from vmap_conformance.internals.tf32 import without_tf32
 from vmap_conformance.judge.judge import judge
 from vmap_conformance.judge.limitations import attribute
 from vmap_conformance.judge.references import Loops, References
@@ -127,16 +128,23 @@ class Evaluator:
         def try_case(case: Case) -> tuple[Trial, Ruling]:
             trial = check_named(check).trial(case, setting)
             trial, references = self._prepared(trial, loops_of(case.sample))
+            text = str(case)
+            # A reference that crashes on a made-up input, or that spoils the device on any, says
+            # nothing about the transform.
+            if not self._trail.announce_probe(f"{check} {text}"):
+                return trial, no_verdict("reference-crashes")
             if case.is_made_up:
-                # A reference that crashes on a made-up input says nothing about the transform.
-                if not self._trail.announce_probe(f"{check} {case}"):
-                    return trial, no_verdict("reference-crashes")
                 references.plain  # noqa: B018
-            self._trail.announce(str(case))
+            self._trail.announce(text)
             ruling = judge(trial, references, take_fallbacks)
             return trial, attribute(ruling, trial, lambda other: try_case(other)[1])
 
-        with watching_fallbacks() as take_fallbacks, without_reseeding(), torch.enable_grad():
+        with (
+            watching_fallbacks() as take_fallbacks,
+            without_reseeding(),
+            without_tf32(),
+            torch.enable_grad(),
+        ):
             seed_globally(self.op.device, setting.seed, self.op.name, check)
             yield try_case
 

@@ -11,6 +11,7 @@ import torch
 from vmap_conformance.evaluation.evaluator import Evaluator
 from vmap_conformance.evaluation.rehearsal import require_runnable
 from vmap_conformance.ops import catalog
+from vmap_conformance.ops.device import require_device
 from vmap_conformance.ops.op import NotApplicable
 from vmap_conformance.records.options import Options
 from vmap_conformance.records.result import Result, Status
@@ -31,7 +32,7 @@ class Session:
             batch_rules.install()
         for module in options.imports:
             catalog.import_users_module(module)
-        catalog.require_device(options.device)
+        require_device(options.device)
 
     @cached_property
     def catalog(self) -> catalog.Catalog:

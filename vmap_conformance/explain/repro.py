@@ -32,6 +32,7 @@ _IN_DOUBLE = (
     "[x.cdouble() if x.is_complex() else x.double() if x.is_floating_point() else x "
     "for x in inputs]"
 )
+_NO_TF32 = "torch.backends.cudnn.allow_tf32 = False"
 _ENTRIES = "torch.cat([widened(y).double().flatten() for y in tree_leaves({})])[at]"
 
 
@@ -58,6 +59,7 @@ def script(title: str, trial: Trial, ruling: Ruling, setup: Sequence[str] = ()) 
     pytree = [name for name in ("tree_leaves", "tree_map") if name in "".join([*definitions, body])]
     imports = ["import torch", *sorted(source.imports), *setup]
     imports += [f"from torch.utils._pytree import {', '.join(pytree)}"] * bool(pytree)
+    imports += [_NO_TF32] * trial.case.sample.op.device.startswith("cuda")
     about = f"{title} (torch {torch.__version__}): {printable(ruling.detail)}"
     comment = textwrap.fill(about, 100, initial_indent="# ", subsequent_indent="# ")
     sections = ["\n".join([comment, *imports]), *definitions, "\n".join([*source.constants, body])]

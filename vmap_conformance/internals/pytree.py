@@ -1,4 +1,4 @@
-"""torch's pytree functions, with shortcuts for the tensors and tuples that most trees are."""
+"""torch's pytree functions, with shortcuts for the leaves and sequences that most trees are."""
 
 import copy
 from collections.abc import Callable
@@ -18,26 +18,29 @@ __all__ = [
     "tree_map",
     "tree_unflatten",
 ]
+_LEAVES = frozenset([Tensor, int, float, bool, str, type(None)])
 
 
 def tree_leaves(tree: Any) -> list[Any]:
-    if type(tree) is Tensor:
+    if type(tree) in _LEAVES:
         return [tree]
-    if type(tree) is tuple:
+    if type(tree) in (tuple, list):
         return [leaf for branch in tree for leaf in tree_leaves(branch)]
     return _pytree.tree_leaves(tree)
 
 
 def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    if type(tree) is Tensor:
+    if type(tree) in _LEAVES:
         return function(tree, *others)
     if type(tree) is tuple:
         return tuple(tree_map(function, *branches) for branches in zip(tree, *others, strict=True))
+    if type(tree) is list:
+        return [tree_map(function, *branches) for branches in zip(tree, *others, strict=True)]
     return _pytree.tree_map(function, tree, *others)
 
 
 def same_structure(a: Any, b: Any) -> bool:
-    if type(a) is type(b) is tuple:
+    if type(a) is type(b) and type(a) in (tuple, list):
         return len(a) == len(b) and all(map(same_structure, a, b))
     return type(a) is type(b) is Tensor or tree_flatten(a)[1] == tree_flatten(b)[1]
 
@@ -67,6 +70,6 @@ def deep_map(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def fields_of(value: Any) -> dict[str, Any]:
     """Empty unless `value` is an instance of a dataclass."""
-    if isinstance(value, Tensor | type) or not is_dataclass(value):
+    if type(value) in _LEAVES or isinstance(value, Tensor | type) or not is_dataclass(value):
         return {}
     return {f.name: getattr(value, f.name) for f in fields(value) if hasattr(value, f.name)}

@@ -22,6 +22,7 @@ class Breadcrumb(Trail):
         """`context` is the multiprocessing context that will start the child."""
         self._note = context.RawValue(_Note)
         self.deadly_probes: Collection[str] = ()
+        self.last_probe = ""  # that was made; only the child knows
 
     @property
     def text(self) -> str:
@@ -43,4 +44,7 @@ class Breadcrumb(Trail):
     def announce_probe(self, label: str) -> bool:
         self.announce(f"trying out {label}")
         self._note.is_probe = True
-        return not self.deadly_probes or self.text not in self.deadly_probes
+        if (text := self.text) in self.deadly_probes:
+            return False
+        self.last_probe = text
+        return True

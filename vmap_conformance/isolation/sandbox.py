@@ -9,7 +9,7 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -22,9 +22,11 @@ import torch
 from vmap_conformance.errors import HarnessError, UsageError
 from vmap_conformance.evaluation.session import Session
 from vmap_conformance.isolation.breadcrumb import Breadcrumb
+from vmap_conformance.isolation.freezing import loading_for_good
 from vmap_conformance.isolation.lifetime import die_with_parent
+from vmap_conformance.ops.device import DeviceSpoiled, watching_health
 from vmap_conformance.records.check_names import DEFAULT_CHECKS
-from vmap_conformance.records.result import Result, Status
+from vmap_conformance.records.result import Key, Result, Status, Verdicts
 
 START_METHOD_VARIABLE = "VMAP_CONFORMANCE_START_METHOD"
 _MAX_CRASHING_PROBES = 50
@@ -39,23 +41,28 @@ Task = Callable[[Session, str, str], T]  # given an op and a check
 class _Death(NamedTuple):
     status: Status
     detail: str
+    probe: str = ""  # the eager call that is to blame, if one is
+    reason: str = ""  # none for a crash: one fault ends in SIGSEGV today and SIGABRT tomorrow
 
 
 class Sandbox:
     """One child serves op after op, since a new one must fault in its memory and warm up.
 
-    Where a fork makes it cheap, a fault counts only if a child that ran no other op shows it.
+    Where a fork makes it cheap, a new fault counts only if a child that ran no other op shows it.
     """
 
     def __init__(
-        self, session: Session, make_session: Callable[[], Session], faulty: Container[str] = ()
+        self,
+        session: Session,
+        make_session: Callable[[], Session],
+        recorded: Verdicts | None = None,
     ) -> None:
         """`make_session` must pickle: a spawned child calls it to get its own.
 
-        The ops in `faulty` start in a new child, which saves running them twice.
+        A fault that comes out just as it is `recorded` is not new, and is not run again.
         """
         self._session = session
-        self._faulty = faulty
+        self._recorded = recorded or {}
         self._forks = _start_method(session.options.device) == "fork"
         self._context: Any = multiprocessing.get_context("fork" if self._forks else "spawn")
         self._source = session if self._forks else make_session
@@ -78,7 +85,9 @@ class Sandbox:
                 self._ask(Session.require_runnable, "", check)
 
     def result(self, op: str, check: str) -> Result:
-        return self.run(Session.result, op, check, partial(Session.result, until_fault=True))
+        recorded = self._recorded.get(Key(op, check))
+        is_new = recorded is None or not recorded.status.is_fault
+        return self.run(Session.result, op, check, partial(Session.result, until_fault=is_new))
 
     def run(
         self, task: Task[T], op: str, check: str, until_fault: Task[T] | None = None
@@ -93,27 +102,30 @@ class Sandbox:
         while True:
             may_inherit_damage = self._forks and self._earlier_ops > 0
             reply = self._ask((may_inherit_damage and until_fault) or task, op, check)
-            if may_inherit_damage and _is_fault(reply):
+            if may_inherit_damage and _is_fault(reply) and not self._is_recorded(reply):
                 self.close()
                 continue
             if isinstance(reply, Result) and first_death and not reply.detail:
                 return replace(reply, detail=f"on a first attempt {first_death}")
             if not isinstance(reply, _Death):
                 return reply
-            status, detail = reply
+            status, detail, probe, reason = reply
             case = self._crumb.text
-            if self._crumb.is_probe and len(self._deadly_probes) < _MAX_CRASHING_PROBES:
-                self._deadly_probes.add(case)
+            if probe and len(self._deadly_probes) < _MAX_CRASHING_PROBES:
+                self._deadly_probes.add(probe)
             elif status is Status.CRASH and not first_death:
                 # An earlier check may have damaged the heap, so a fresh process must die too.
                 first_death = f"{detail} in {case}"
             else:
-                # No reason code: one fault of memory ends in SIGSEGV today and SIGABRT tomorrow.
-                return self._session.bare_result(op, check, status, "", case=case, detail=detail)
+                bare_result = partial(self._session.bare_result, case=case, detail=detail)
+                return bare_result(op, check, status, reason)
+
+    def _is_recorded(self, reply: object) -> bool:
+        return isinstance(reply, Result) and reply.verdict.same_as(self._recorded.get(reply.key))
 
     def _turn_to(self, op: str) -> None:
         self._earlier_ops += self._child is not None
-        if self._forks and (self._earlier_ops >= _OPS_PER_FORK or op in self._faulty):
+        if self._forks and self._earlier_ops >= _OPS_PER_FORK:
             self.close()
         if self._forks and self._op:
             _warm_up_once()
@@ -126,22 +138,26 @@ class Sandbox:
         try:
             self._pipe.send((task, op, check, self._deadly_probes))
             if not self._await_reply():
-                self.close()
-                return _Death(Status.TIMEOUT, f"killed after {self._session.options.timeout:g} s")
+                timeout = self._session.options.timeout
+                return self._died(Status.TIMEOUT, f"killed after {timeout:g} s")
             reply = self._pipe.recv()
         except (EOFError, ConnectionError):
             self._child.join(5)
             cause = _cause_of_death(self._child.exitcode)
-            self.close()
-            return _Death(Status.CRASH, f"the process died with {cause}")
+            return self._died(Status.CRASH, f"the process died with {cause}")
         except KeyboardInterrupt:
             self.close()
             raise
         if isinstance(reply, Exception):
             raise reply
-        if isinstance(reply, Result) and _leaves_damage(reply):
+        # The device is spoiled, or memory was exhausted.
+        if isinstance(reply, _Death) or getattr(reply, "status", None) is Status.CRASH:
             self.close()
         return reply
+
+    def _died(self, status: Status, detail: str) -> _Death:
+        self.close()
+        return _Death(status, detail, self._crumb.text if self._crumb.is_probe else "")
 
     def _await_reply(self) -> bool:
         """A made-up input may send the eager op into an endless loop, which is cut short."""
@@ -190,8 +206,8 @@ def _start_method(device: str) -> str:
 @cache
 def _warm_up_once() -> None:
     """Loads what every child would load on first use, without running any op that has a rule."""
-    import_module("torch._dynamo")
-    with warnings.catch_warnings():
+    with loading_for_good(), warnings.catch_warnings():
+        import_module("torch._dynamo")
         warnings.simplefilter("ignore")
         torch.func.jvp(lambda x: x, (torch.zeros(1),), (torch.zeros(1),))
 
@@ -202,9 +218,11 @@ def _is_fault(reply: object) -> bool:
     return status.is_fault and status is not Status.TIMEOUT
 
 
-def _leaves_damage(result: Result) -> bool:
-    """Exhausted memory, or an assert in a kernel, after which all calls on that device fail."""
-    return result.status is Status.CRASH or "CUDA error" in result.detail
+def _death_by(spoiled: DeviceSpoiled, crumb: Breadcrumb) -> _Death:
+    detail = f"the device failed for good after {spoiled}"
+    if spoiled.is_transforms_fault:
+        return _Death(Status.CRASH, detail)
+    return _Death(Status.UNTESTED, detail, crumb.last_probe, "spoils-the-device")
 
 
 def _cause_of_death(exit_code: int | None) -> str:
@@ -221,17 +239,22 @@ def _serve(
     faulthandler.disable()
     # A forked child hangs with more, and results must not depend on the number of cores.
     torch.set_num_threads(1)
-    session = source if isinstance(source, Session) else source()
+    with loading_for_good():
+        session = source if isinstance(source, Session) else source()
+        session.catalog  # noqa: B018  (loaded before the clock starts)
     session.trail = crumb
-    session.catalog  # noqa: B018  (loaded before the clock starts)
-    gc.freeze()  # collecting torch's million objects would take most of the time
     gc.set_threshold(50_000)
     pipe.send("ready")
     with suppress(EOFError):
         while True:
             task, op, check, crumb.deadly_probes = pipe.recv()
+            crumb.last_probe = ""
             try:
-                pipe.send(task(session, op, check))
+                with watching_health(session.options.device):
+                    reply = task(session, op, check)
+                pipe.send(reply)
+            except DeviceSpoiled as spoiled:
+                pipe.send(_death_by(spoiled, crumb))
             except (UsageError, HarnessError) as error:
                 pipe.send(error)
             except Exception:

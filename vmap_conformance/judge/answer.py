@@ -9,6 +9,7 @@ from torch import Tensor
 from vmap_conformance.checks.case import Trial
 from vmap_conformance.internals.compiler import fresh_compiler
 from vmap_conformance.judge.compare import entries
+from vmap_conformance.ops.device import watching_health
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.transforms.steps import Form
 
@@ -40,6 +41,7 @@ def ask_reference(
 
 def _answer(trial: Trial, forms: Sequence[Form], inputs: Sequence[Tensor] | None) -> Answer:
     try:
-        return Answer(trial.run(forms, inputs))
+        with watching_health(trial.case.sample.op.device):
+            return Answer(trial.run(forms, inputs))
     except Exception as error:
         return Answer(error=error)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vmap_conformance.internals.pytree import same_structure, tree_leaves
 from vmap_conformance.ops.op import dtype_name
-from vmap_conformance.ops.tensors import largest
+from vmap_conformance.ops.tensors import has_arithmetic, largest
 
 # By the size of the real dtype in bytes. Two orders of adding up differ by less. Where an op
 # amplifies rounding beyond this, an excuse measures by how much.
@@ -54,8 +54,12 @@ def difference_in_form(got: Any, want: Any) -> Difference | None:
 
 def are_equal(got: Any, want: Any) -> bool:
     """A shortcut for trees of one form, most of which are equal to the last bit."""
-    pairs = zip(tree_leaves(got), tree_leaves(want))
-    return all(torch.equal(widened(a), widened(b)) for a, b in pairs)
+
+    def in_leaf(a: Tensor, b: Tensor) -> bool:
+        is_simple = a.is_cpu and b.is_cpu and has_arithmetic(a.dtype)
+        return torch.equal(a, b) if is_simple else torch.equal(widened(a), widened(b))
+
+    return all(map(in_leaf, tree_leaves(got), tree_leaves(want)))
 
 
 def differing(got: Any, want: Any, tolerance: Tolerance, projected: bool = False) -> Tensor:
@@ -72,6 +76,8 @@ def differing(got: Any, want: Any, tolerance: Tolerance, projected: bool = False
         size = torch.hypot(*b.unbind(-1))[..., None] if want.is_complex() else b.abs()
         size = size.new_tensor(largest(size)) if projected else size
         is_near = (a - b).abs() <= tolerance.atol + tolerance.rtol * size.nan_to_num(0, 0, 0)
+        if is_near.all():
+            return ~is_near
         return ~(is_near | (a == b) | (a.isnan() & b.isnan()))
 
     pairs = zip(tree_leaves(got), tree_leaves(want))

@@ -16,6 +16,7 @@ from vmap_conformance.judge.references import References
 from vmap_conformance.judge.refusals import is_out_of_memory, refusal_code
 from vmap_conformance.judge.ruling import Ruling, has_constant_lanes, no_verdict, shortfall
 from vmap_conformance.judge.values import judge_values
+from vmap_conformance.ops.device import DeviceSpoiled
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.records.result import Status
 from vmap_conformance.transforms.forms import NoGraphRan, distribution_gap
@@ -25,7 +26,11 @@ _AGREES = Ruling(Status.PASS, compared=True)
 
 def judge(trial: Trial, references: References, take_fallbacks: Callable[[], set[str]]) -> Ruling:
     take_fallbacks()
-    got = ask_transform(trial)
+    try:
+        got = ask_transform(trial)
+    except DeviceSpoiled as spoiled:
+        spoiled.is_transforms_fault = True  # whatever runs later is a reference, or made up
+        raise
     fallbacks = take_fallbacks()
     want = references.plain
     if got.error and is_out_of_memory(got.error) and not want.error:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from vmap_conformance.checks.case import Trial
 from vmap_conformance.internals.pytree import tree_leaves
-from vmap_conformance.judge.compare import Tolerance, tolerance_for, widened
+from vmap_conformance.judge.compare import Tolerance, tolerance_for
 from vmap_conformance.ops.tensors import identical
 from vmap_conformance.records.result import Status
 from vmap_conformance.transforms.steps import Form
@@ -52,5 +52,5 @@ def tolerance_of(trial: Trial) -> Tolerance:
 
 
 def has_constant_lanes(tree: Any, dim: int) -> bool:
-    batches = [widened(leaf.movedim(dim, 0)) for leaf in tree_leaves(tree)]
+    batches = (leaf.movedim(dim, 0) if dim else leaf for leaf in tree_leaves(tree))
     return all(identical(batch[1:], batch[:-1]) for batch in batches)

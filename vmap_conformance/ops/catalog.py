@@ -7,8 +7,6 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-import torch
-
 from vmap_conformance.errors import UsageError, one_line, unknown
 from vmap_conformance.internals.opinfo_db import torch_opinfos
 from vmap_conformance.ops.op import Op
@@ -71,14 +69,3 @@ def import_users_object(reference: str) -> Any:
     if not hasattr(module, attribute):
         raise unknown(f"attribute of {module_name}", attribute, dir(module))
     return getattr(module, attribute)
-
-
-def require_device(device: str) -> None:
-    try:
-        torch.device(device)
-    except RuntimeError:
-        raise unknown("device", device, ["cpu", "cuda", "mps", "xpu"]) from None
-    try:
-        torch.ones(1, device=device).cpu()
-    except Exception as error:
-        raise UsageError(f"device {device!r} cannot be used: {one_line(error, 150)}") from None

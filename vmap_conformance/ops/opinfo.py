@@ -1,12 +1,13 @@
 """Makes an op from one of torch's OpInfos."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
 from vmap_conformance.internals import opinfo_db
+from vmap_conformance.ops.device import has_dtype
 from vmap_conformance.ops.op import Example, Function, NotApplicable, Op
 from vmap_conformance.ops.parameters import dim_positions, parameters_of
 from vmap_conformance.ops.pinned import all_pins
@@ -14,6 +15,7 @@ from vmap_conformance.ops.quirks import traits_of
 from vmap_conformance.records.target import DEFAULT_DTYPE, DTYPES
 
 _NEAREST_FIRST = ("float64", "complex128", *DTYPES, "float8_e4m3fn")
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def from_opinfo(info: Any, device: str, dtype_name: str) -> Op:
@@ -22,11 +24,11 @@ def from_opinfo(info: Any, device: str, dtype_name: str) -> Op:
     def draw(requires_grad: bool) -> Iterator[Example]:
         if requires_grad and not (info.supports_autograd and _is_inexact(dtype)):
             return
-        for sample in opinfo_db.draw_samples(info, device, dtype, requires_grad):
+        for sample in _on(device, opinfo_db.draw_samples, info, device, dtype, requires_grad):
             yield _example(sample, sample.output_process_fn_grad if requires_grad else None)
 
     def draw_invalid() -> Iterator[Example]:
-        return map(_example, opinfo_db.draw_error_samples(info, device))
+        return map(_example, _on(device, opinfo_db.draw_error_samples, info, device))
 
     variants = {"as a method": info.method_variant, "as an operator": info.operator_variant}
     for alias in info.aliases:
@@ -52,6 +54,23 @@ def from_opinfo(info: Any, device: str, dtype_name: str) -> Op:
     )
 
 
+def _on(device: str, draw: Callable[..., Iterator[Any]], *args: Any) -> Iterable[Any]:
+    """Some OpInfos draw a float64 tensor whatever the dtype and the device."""
+    if has_dtype(device, torch.float64):
+        return draw(*args)
+    with _Narrower():
+        return list(draw(*args))
+
+
+class _Narrower(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def narrowed(value: Any) -> Any:
+            return _NARROWER.get(value, value) if isinstance(value, torch.dtype) else value
+
+        func = torch.Tensor.float if func is torch.Tensor.double else func
+        return func(*map(narrowed, args), **{k: narrowed(v) for k, v in (kwargs or {}).items()})
+
+
 def _with_inplace_flag(op: Function) -> Function | None:
     """`F.relu` and its like have no in-place variant but this flag."""
     has_flag = any(parameter.name == "inplace" for parameter in parameters_of(op) or ())
@@ -69,6 +88,6 @@ def _is_inexact(dtype: torch.dtype) -> bool:
 def _dtype_for(info: Any, device: str, name: str) -> torch.dtype:
     supported = info.supported_dtypes(torch.device(device).type)
     for candidate in _NEAREST_FIRST if name == DEFAULT_DTYPE else [name]:
-        if getattr(torch, candidate) in supported:
-            return getattr(torch, candidate)
+        if (dtype := getattr(torch, candidate)) in supported and has_dtype(device, dtype):
+            return dtype
     raise NotApplicable("other-dtypes-only" if supported else "other-devices-only")

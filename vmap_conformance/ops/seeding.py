@@ -38,8 +38,11 @@ def rng_state(device: str, generators: Iterable[torch.Generator] = ()) -> list[t
 
 
 def preserved_torch_rng() -> AbstractContextManager[None]:
-    devices = range(torch.accelerator.device_count()) if torch.accelerator.is_available() else []
-    return torch.random.fork_rng(devices)
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or not hasattr(torch.get_device_module(accelerator), "get_rng_state"):
+        return torch.random.fork_rng([], device_type="cpu")
+    devices = range(torch.accelerator.device_count())
+    return torch.random.fork_rng(devices, device_type=accelerator.type)
 
 
 @contextmanager

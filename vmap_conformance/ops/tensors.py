@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from vmap_conformance.ops.device import widest_float
+
 
 def is_inexact(tensor: Tensor) -> bool:
     """Whether it is floating or complex, and has arithmetic, which float8 and complex32 lack."""
@@ -42,7 +44,10 @@ def identical(a: Tensor, b: Tensor) -> bool:
         a, b = a.flatten(), b.flatten()
     if not has_arithmetic(a.dtype):
         a, b = _bytes(a), _bytes(b)
-    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
+    if torch.equal(a, b):
+        return True
+    has_nan = not torch.equal(a, a)
+    return has_nan and bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -58,9 +63,14 @@ def as_real(tensor: Tensor) -> Tensor:
 
 
 def in_precision(tensor: Tensor, precision: torch.dtype) -> Tensor:
-    """An inexact tensor in this real dtype or its complex twin; any other as it is."""
+    """An inexact tensor in this real dtype or its complex twin; any other as it is.
+
+    On a device without float64, float32 stands in for it.
+    """
     if not is_inexact(tensor):
         return tensor
+    if precision is torch.float64:
+        precision = widest_float(tensor.device)
     return tensor.to(precision.to_complex() if tensor.is_complex() else precision)
 
 

@@ -14,12 +14,13 @@ from vmap_conformance.errors import UsageError, one_line
 from vmap_conformance.internals.compiler import compiles, running_eagerly
 from vmap_conformance.internals.pytree import deep_leaves, deep_map
 from vmap_conformance.ops import modules, vetting
+from vmap_conformance.ops.device import has_dtype
 from vmap_conformance.ops.op import Example, Function, Op
 from vmap_conformance.ops.opinfo import from_opinfo
 from vmap_conformance.ops.parameters import dim_positions, parameters_of
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.surroundings import Surroundings
-from vmap_conformance.ops.tensors import is_inexact
+from vmap_conformance.ops.tensors import in_precision, is_inexact
 from vmap_conformance.records.target import DEFAULT_DTYPE
 
 USERS_TRAITS = Trait.USERS_OWN | Trait.NEEDS_STRIDES | Trait.MAY_STOP_GRADIENTS
@@ -41,7 +42,9 @@ def from_entry(name: str, fn: Function, sampler: Function, device: str, dtype_na
             return leaf
         # Under the default dtype the samples stay as their author drew them.
         keeps_dtype = dtype_name == DEFAULT_DTYPE or not is_inexact(leaf)
-        return leaf.to(device, leaf.dtype if keeps_dtype else dtype)
+        if keeps_dtype and not has_dtype(device, leaf.dtype):
+            leaf = in_precision(leaf, torch.float32)
+        return leaf.to(leaf.dtype if keeps_dtype else dtype).to(device)
 
     def examples() -> Iterator[Example]:
         calls = sampler()

@@ -131,6 +131,7 @@ REASONS = {
         "nothing-comparable": "No call gave a result that the reference could judge.",
         "fails-eagerly": "Every sample raises even without a transform.",
         "other-devices-only": "The op does not run on this device.",
+        "spoils-the-device": "Even without a transform, its samples leave the device unusable.",
         "other-dtypes-only": "The op does not support this dtype.",
         "no-samples": "The op has no sample calls.",
         "too-large": "Every sample is over the size limit.",

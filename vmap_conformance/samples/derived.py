@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vmap_conformance.ops.device import has_dtype
 from vmap_conformance.ops.op import dtype_name
 from vmap_conformance.ops.parameters import DIM_NAME
 from vmap_conformance.ops.tensors import is_hermitian, is_inexact
@@ -258,8 +259,9 @@ def mixed_dtypes(sample: Sample) -> Iterator[Sample]:
         return
     single = _cast(sample, torch.float32, positions)
     yield single
+    other = torch.float64 if has_dtype(sample.op.device, torch.float64) else torch.float16
     for position in positions[:_MAX_OPERANDS]:
-        for dtype in (torch.float64, torch.int64) if len(positions) > 1 else (torch.int64,):
+        for dtype in (other, torch.int64) if len(positions) > 1 else (torch.int64,):
             yield from _whole_and_zero_dim(_cast(single, dtype, [position]), position)
 
 

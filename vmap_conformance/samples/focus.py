@@ -28,7 +28,7 @@ class Focus:
 
 def smaller_outputs(sample: Sample) -> Iterator[Focus]:
     """Each band of outputs that is far smaller than the band above it."""
-    sizes = [y.abs().double().nan_to_num(0, 0, 0).cpu() for y in sample.eager.outputs]
+    sizes = [y.abs().cpu().double().nan_to_num(0, 0, 0) for y in sample.eager.outputs]
     ranked = torch.cat([size.flatten() for size in sizes]).unique()
     ranked = ranked[ranked > 0]
     below_gap = ranked[:-1][ranked[1:] > _GAP * ranked[:-1]].tolist()
@@ -55,9 +55,9 @@ def parts_of_inputs(sample: Sample, wrt: Sequence[int]) -> Iterator[Focus]:
 
 def _is_ordinary(tensor: Tensor) -> Tensor:
     """Finite, no multiple of a half, and unlike every other entry."""
-    size = tensor.abs().double().nan_to_num(0, 0, 0)
+    size = tensor.abs().cpu().double().nan_to_num(0, 0, 0)
     _, places, counts = size.unique(return_inverse=True, return_counts=True)
-    return ((2 * size).frac() != 0) & (counts[places] == 1)
+    return (((2 * size).frac() != 0) & (counts[places] == 1)).to(tensor.device)
 
 
 def _outputs_that_follow(sample: Sample, masks: dict[int, Tensor]) -> list[Tensor]:

@@ -13,6 +13,7 @@ from vmap_conformance.internals.autograd import write_count
 from vmap_conformance.internals.compiler import running_eagerly
 from vmap_conformance.internals.dispatch import KernelCall, KernelRecorder
 from vmap_conformance.internals.pytree import deep_leaves, tree_leaves
+from vmap_conformance.ops.device import watching_health
 from vmap_conformance.ops.op import Function, Op, dtype_name
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import rng_state
@@ -23,6 +24,7 @@ from vmap_conformance.ops.tensors import (
     identical,
     is_finite,
     is_inexact,
+    largest,
 )
 from vmap_conformance.samples.precision import computed_in
 from vmap_conformance.samples.template import ArgumentKey, Template, Tensors
@@ -100,11 +102,16 @@ class Sample:
         return all(map(is_finite, self.eager.outputs))
 
     @cached_property
+    def output_scale(self) -> float:
+        """The largest finite magnitude among its outputs."""
+        return max((largest(y) for y in self.eager.outputs if is_inexact(y)), default=0.0)
+
+    @cached_property
     def eager(self) -> Eager:
+        if not self.trail.announce_probe(self.label):
+            return Eager(crashes=True)
         if not self.derivation:
             self.trail.announce(f"{self.label}, without any transform")
-        elif not self.trail.announce_probe(self.label):
-            return Eager(crashes=True)
         try:
             return self.try_eagerly(self.tensors)
         except Exception as error:
@@ -145,7 +152,7 @@ class Sample:
 
     def _recorded(self, tensors: list[Tensor]) -> tuple[list[KernelCall], Any]:
         recorder, returned = KernelRecorder(), None
-        with suppress(Exception), self.uncompiled(), recorder:
+        with suppress(Exception), watching_health(self.op.device), self.uncompiled(), recorder:
             returned = self.call_plainly(*tensors)
         return recorder.calls, returned
 
@@ -156,7 +163,7 @@ class Sample:
     def try_eagerly(self, tensors: Tensors) -> Eager:
         copies = [copy_with_storage(tensor) for tensor in tensors]
         before = rng_state(self.op.device, self.op.generators)
-        with self.uncompiled():
+        with watching_health(self.op.device), self.uncompiled():
             returned = self.call_plainly(*copies)
         leaves = deep_leaves(returned)
         outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]

@@ -1,9 +1,7 @@
 """The tests of a suite. They run where pytest puts them, and report what they observe."""
 
-import gc
 import os
 import runpy
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -13,17 +11,20 @@ from typing import Any
 import pytest
 
 from vmap_conformance.errors import HarnessError, UsageError, as_record
-from vmap_conformance.evaluation.session import Session
+from vmap_conformance.isolation.freezing import loading_for_good, thaw
 from vmap_conformance.isolation.lifetime import die_with_parent
-from vmap_conformance.isolation.sandbox import Sandbox
 from vmap_conformance.records.options import Options
-from vmap_conformance.records.result import Key
+from vmap_conformance.records.result import Key, Verdicts
 from vmap_conformance.records.run_log import parse_shard
 from vmap_conformance.records.selection import select_ops
 from vmap_conformance.records.store import Store
 from vmap_conformance.sweep import costs, handshake
 from vmap_conformance.sweep.state import MESSAGE, controller_of, options_of
 from vmap_conformance.sweep.suite import Suite
+
+with loading_for_good():  # these import torch
+    from vmap_conformance.evaluation.session import Session
+    from vmap_conformance.isolation.sandbox import Sandbox
 
 
 class SuiteCollector(pytest.Collector):
@@ -42,34 +43,29 @@ class SuiteCollector(pytest.Collector):
     def _tests(self) -> Iterator["ConformanceTest"]:
         options, self.done = options_of(self.config), self._already_done()
         own_ops = self.suite.ops
-        session = Session(options, None if own_ops is None else lambda: own_ops)
+        self.config.add_cleanup(thaw)
+        with loading_for_good():
+            session = Session(options, None if own_ops is None else lambda: own_ops)
+            self.description = self._describe(options, len(session.catalog))
         reload = None if own_ops is None else partial(_ops_in_file, self.path, self.name)
-        self.description = self._describe(options, len(session.catalog))
-        faulty = self._ops_with_recorded_faults(options)
-        self.sandbox = Sandbox(session, partial(Session, options, reload), faulty)
+        self.sandbox = Sandbox(session, partial(Session, options, reload), self._recorded(options))
         self.config.add_cleanup(self.sandbox.close)
         is_own = own_ops is not None or bool(options.db)
         ops = select_ops(list(session.catalog), options.ops, options.reaching, is_own)
         if options.shard:
             ops = costs.shard(ops, *parse_shard(options.shard))
-        gc.freeze()  # else every collection walks torch's million objects
-        self.config.add_cleanup(_thaw)
         checks = options.selected_checks()
         self.sandbox.require_runnable(checks)
         for key in (Key(op, check) for op in costs.in_running_order(ops) for check in checks):
             yield ConformanceTest.from_parent(self, name=f"{key.op}-{key.check}", key=key)
 
-    def _ops_with_recorded_faults(self, options: Options) -> set[str]:
+    def _recorded(self, options: Options) -> Verdicts:
         """They bear on speed alone, so a worker that cannot read the expect file does without."""
         with suppress(UsageError):
             own_ops = bool(self.description["suite"] or options.db)
             store = Store.locate(self.description["expected"], own_ops)
-            recorded = store.read(store.nearest(options.target()) or options.target())
-            checks = set(options.selected_checks())
-            return {
-                key.op for key, v in recorded.items() if v.status.is_fault and key.check in checks
-            }
-        return set()
+            return store.read(store.nearest(options.target()) or options.target())
+        return {}
 
     def _already_done(self) -> set[Key]:
         if not hasattr(self.config, "workerinput"):
@@ -90,12 +86,6 @@ class SuiteCollector(pytest.Collector):
     def teardown(self) -> None:
         if self.sandbox:
             self.sandbox.close()
-
-
-def _thaw() -> None:
-    """Exiting is faster with the objects left frozen, but triton would report them as leaked."""
-    if "triton" in sys.modules:
-        gc.unfreeze()
 
 
 def _ops_in_file(path: Path, name: str) -> Suite:

@@ -1,0 +1,67 @@
+"""What a device can do, and whether it still works."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from vmap_conformance.errors import UsageError, one_line, unknown
+
+# After these, the driver fails every later call of the process.
+_LASTING = re.compile(
+    r"device-side assert|CUDA error: .*(illegal|misaligned address|launch failure)"
+)
+
+
+class DeviceSpoiled(BaseException):
+    """No later call can be trusted. No `except Exception` may take this for a mere rejection."""
+
+    is_transforms_fault = False  # else the plain op did it, on an input that it cannot take
+
+
+def require_device(device: str) -> None:
+    try:
+        torch.device(device)
+    except RuntimeError:
+        raise unknown("device", device, ["cpu", "cuda", "mps", "xpu"]) from None
+    if error := _failure_of(device):
+        raise UsageError(f"device {device!r} cannot be used: {one_line(error, 150)}")
+
+
+@contextmanager
+def watching_health(device: str) -> Iterator[None]:
+    """Raises DeviceSpoiled if the block leaves the device unusable."""
+    try:
+        yield
+    except Exception as error:
+        if _LASTING.search(str(error)) or _failure_of(device):
+            raise DeviceSpoiled(one_line(error)) from error
+        raise
+    # A kernel fails long after its call has returned.
+    if device != "cpu" and (late := _failure_of(device)):
+        raise DeviceSpoiled(one_line(late)) from late
+
+
+def _failure_of(device: str) -> Exception | None:
+    """The copy to the CPU waits for all that was launched before."""
+    try:
+        torch.ones(1, dtype=torch.float32, device=device).cpu()
+    except Exception as error:
+        return error
+    return None
+
+
+@cache
+def widest_float(device: str | torch.device) -> torch.dtype:
+    """float64, where the device has it. MPS does not."""
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return torch.float32
+    return torch.float64
+
+
+def has_dtype(device: str, dtype: torch.dtype) -> bool:
+    return dtype not in (torch.float64, torch.complex128) or widest_float(device) is torch.float64
