@@ -13,7 +13,7 @@ import pytest
         (("run", "--resume"), "--resume needs"),
         (("run", "-n", "many"), "-n takes a number"),
         (("run", "--log", "no/such/log"), "cannot write no/such/log"),
-        (("update", "--expected", "/dev/null/expected"), "cannot write to /dev/null"),
+        (("update", "--expected", "/dev/null/expected"), "cannot write /dev/null/expected"),
         (("run", "--opps", "add"), "--ops"),
         (("run", "--reaching", "aten::index_fil"), "did you mean aten::index_fill"),
         (("update", "missing.jsonl"), "cannot read missing.jsonl"),

@@ -69,6 +69,8 @@ def test_an_ended_update_leaves_nothing_behind_and_resumes(shell, workers, endin
         shell.command(*arguments),
         cwd=shell.folder,
         env=shell.env,
+        stdout=subprocess.PIPE,
+        text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
     marker, log = shell.folder / "hanging.pid", shell.folder / "log"
@@ -78,6 +80,8 @@ def test_an_ended_update_leaves_nothing_behind_and_resumes(shell, workers, endin
     assert process.wait(60) == (130 if ending == signal.SIGINT else -ending)
     wait_for(lambda: not any(map(is_running, helpers)))
     assert not (shell.folder / "expected").exists()
+    assert ("Cut short after 1 of 3" in process.stdout.read()) == (ending == signal.SIGINT)
+    assert "log is partial" in shell.cli("update", "log").stderr
 
     log.write_text(log.read_text() + '{"op": "han')
     assert shell.cli(*arguments, "--resume", "--timeout", 3).returncode == 0

@@ -65,7 +65,7 @@ def test_files_as_people_save_them(tmp_path, content):
         (CLEAN + "pas: jvp\n", ":6: unknown status 'pas'; did you mean pass"),
         (CLEAN + "pass: jpv\n", ":6: unknown check 'jpv'; did you mean jvp"),
         (CLEAN + "pass jvp\n", ":6: expected `status"),
-        (CLEAN.replace("format 1", "format 2"), ":1: format 2 is unknown"),
+        (CLEAN.replace("format 1", "format 3"), ":1: format 3 is unknown"),
         ("", ":1: not an expect file"),
         (CLEAN.encode() + b"\xff", ":6: not UTF-8"),
     ],

@@ -3,12 +3,12 @@ import pytest
 from vmap_conformance.errors import UsageError
 from vmap_conformance.records import run_log
 from vmap_conformance.records.result import Result, Status
-from vmap_conformance.records.run_log import Header
+from vmap_conformance.records.run_header import Header
 from vmap_conformance.records.target import Target
 
 
-def write(path, *ops, release="2.13", shard=None, status=Status.PASS):
-    run_log.start(path, Header(Target(release), shard=shard))
+def write(path, *ops, release="2.13", status=Status.PASS, **fields):
+    run_log.start(path, Header(Target(release), **{"planned": len(ops), **fields}))
     for op in ops:
         run_log.append(path, Result(op, "vmap", "float64", status, detail='a "b"\n'))
     return path
@@ -19,25 +19,33 @@ def ops_of(run):
 
 
 @pytest.mark.parametrize(("cut", "kept"), [(0, ["a", "b"]), (1, ["a", "b"]), (20, ["a"])])
-def test_a_log_can_be_carried_on_wherever_it_was_cut(tmp_path, cut, kept):
+def test_a_log_opens_wherever_it_was_cut(tmp_path, cut, kept):
     path = write(tmp_path / "log", "a", "b")
     path.write_bytes(path.read_bytes()[: -cut or None])
-    assert ops_of(run_log.reopen(path)) == kept
-    run_log.append(path, Result("c", "vmap", "float64", Status.PASS))
-    assert ops_of(run_log.read(path)) == [*kept, "c"]
+    run = run_log.read_if_begun(path)
+    assert (ops_of(run), run.is_cut_short) == (kept, len(kept) < 2)
 
 
-def test_another_kind_of_file_is_not_reopened(tmp_path):
-    (tmp_path / "log").write_text("my only copy")
-    with pytest.raises(UsageError, match="not a run log"):
-        run_log.reopen(tmp_path / "log")
-    assert (tmp_path / "log").read_text() == "my only copy"
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_log_saved_by_an_editor_reads_alike(tmp_path, encoding):
+    path = write(tmp_path / "log", "a", "b")
+    clean = run_log.read(path)
+    path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert run_log.read(path) == clean
+
+
+def test_another_encoding_is_named(tmp_path):
+    path = write(tmp_path / "log", "a")
+    path.write_bytes(path.read_bytes().replace(b'"a"', b'"\xe9"'))
+    with pytest.raises(UsageError, match="log:2: not UTF-8 text"):
+        run_log.read(path)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 2', ":1: .*format 2 is unknown"),
+        ('"format": 2', '"format": 3', ":1: .*format 3 is unknown"),
+        ('"planned": 1', '"planned": null', ":1: .*'planned' cannot be None"),
         ('"2.13"', '"../x"', ":1: .*is no target"),
         ('"pass"', '"fine"', ":2: .*'fine'"),
         ('"op": "a"', '"op": 3', ":2: .*'op' cannot be 3"),
@@ -61,3 +69,30 @@ def test_merging(tmp_path):
         run_log.merge([first, write(tmp_path / "2", "op1", shard="2/3", status=Status.WRONG)])
     second = write(tmp_path / "2", "op2", shard="2/3")
     assert ops_of(run_log.merge([first, second, third])) == ["op1", "op2", "op3"]
+
+
+@pytest.mark.parametrize(
+    ("field", "one", "other"),
+    [
+        ("seed", 0, 1),
+        ("thorough", False, True),
+        ("imports", [], ["my_rules"]),
+        ("db", "a:OPS", "b:OPS"),
+        ("ops", "", "linalg.*"),
+        ("checks", ["vmap"], ["grad", "vmap"]),
+    ],
+)
+def test_shards_of_different_runs_do_not_merge(tmp_path, field, one, other):
+    first = write(tmp_path / "1", "a", shard="1/2", **{field: one})
+    second = write(tmp_path / "2", "b", shard="2/2", **{field: other})
+    with pytest.raises(UsageError, match=f"differ in {field} "):
+        run_log.merge([first, second], partial=True)
+
+
+def test_a_partial_log_needs_the_flag(tmp_path, cli):
+    write(tmp_path / "log", "neg", planned=26, total_ops=795)
+    for command in (("diff", "torch-2.13", "log"), ("update", "log")):
+        status, out, err = cli(*command)
+        assert (status, out, (tmp_path / "expected").exists()) == (2, "", False)
+        assert "log is partial: it has 1 of 26 results" in err
+        assert cli(*command, "--partial")[0] == 0

@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from vmap_conformance.errors import UsageError
+from vmap_conformance.records import run_log
 from vmap_conformance.records.changes import Change, Kind
 from vmap_conformance.records.check_names import DEFAULT_CHECKS
 from vmap_conformance.records.result import Key, Result, Status, Verdict
-from vmap_conformance.records.run_log import Header, Run
+from vmap_conformance.records.run_header import Header
+from vmap_conformance.records.run_log import Run
 from vmap_conformance.records.store import SHIPPED, Store
 from vmap_conformance.records.target import Target
 
@@ -18,7 +20,10 @@ RULES = Target("2.13", rules=True)
 
 def run_of(statuses, target=STOCK, checks=("vmap",), total_ops=99):
     results = [Result(op, c, "float64", Status(s)) for op, s in statuses.items() for c in checks]
-    return Run(Header(target, total_ops=total_ops), {result.key: result for result in results})
+    return Run(
+        Header(target, total_ops=total_ops, planned=len(results)),
+        {result.key: result for result in results},
+    )
 
 
 def statuses(store, target=STOCK):
@@ -66,13 +71,45 @@ def test_a_full_disk_loses_nothing(store, monkeypatch):
     with pytest.raises(UsageError, match="No space left"):
         store.update(run_of({"add": "wrong"}))
     assert statuses(store) == {"add": "pass", "mul": "wrong"}
-    assert os.listdir((store.folder / STOCK.path).parent) == ["cpu-float64.txt"]
+    assert {*os.listdir((store.folder / STOCK.path).parent)} - {".lock"} == {"cpu-float64.txt"}
 
 
-def test_updates_at_once_all_land(store):
+def test_updates_at_once_all_land(store, shell):
+    def update(i):
+        run, temporary = run_of({f"op{i}.{j}": "pass" for j in range(500)}), shell.folder / str(i)
+        temporary.mkdir()
+        run_log.start(temporary / "log", run.header, run.results.values())
+        return shell.cli("update", f"{i}/log", "--expected", store.folder, TMPDIR=str(temporary))
+
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda i: store.update(run_of({f"op{i}": "pass"})), range(16)))
-    assert len(statuses(store)) == 18
+        assert [done.returncode for done in pool.map(update, range(8))] == [0] * 8
+    assert len(statuses(store)) == 2 + 8 * 500
+
+
+def test_a_file_is_partial_until_every_op_is_in_it(tmp_path):
+    store = Store(tmp_path)
+    for op, is_partial in [("add", True), ("mul", False), ("add", False)]:
+        store.update(run_of({op: "pass"}, checks=DEFAULT_CHECKS, total_ops=2))
+        assert store.is_partial(STOCK) == is_partial
+    assert "format 1\n" in (tmp_path / STOCK.path).read_text()
+    store.update(run_of({"add": "pass"}, RULES, DEFAULT_CHECKS, total_ops=2))
+    assert store.is_partial(RULES)
+
+
+@pytest.mark.parametrize("form", ["markdown", "csv", "json", "html", "svg"])
+def test_reports_keep_the_shipped_targets_and_mark_a_partial_one(cli, form):
+    Store.locate(None).update(run_of({"abs": "wrong"}, Target("2.9")))
+    status, out, err = cli("table", "--format", form, "--ops", "abs")
+    assert (status, "torch-2.14" in out) == (0, True)
+    assert err.startswith("torch-2.9/cpu-float64 (partial)") and err.count("\n") == 1
+    marks = {"json": '"partial": ["torch-2.9/cpu-float64"]', "html": '"isPartial":true', "csv": ""}
+    assert marks.get(form, "torch-2.9/cpu-float64 (partial)") in out
+
+
+def test_diff_takes_no_op_for_removed_that_a_partial_file_lacks(cli):
+    Store.locate(None).update(run_of({"abs": "wrong"}, Target("2.9")))
+    status, out, _ = cli("diff", "torch-2.13", "torch-2.9")
+    assert (status, out) == (1, "Regressions (1)\n  abs vmap: pass -> wrong\n")
 
 
 def test_a_damaged_file_is_left_alone(store):

@@ -23,7 +23,7 @@ from vmap_conformance.ops.seeding import preserved_rng, seed_globally
 from vmap_conformance.ops.surroundings import Surroundings
 from vmap_conformance.ops.user import as_arguments, drawn, from_callable
 from vmap_conformance.records.check_names import FIRST_CHECKS, in_order, select_checks
-from vmap_conformance.records.run_log import DEFAULT_BACKEND
+from vmap_conformance.records.run_header import DEFAULT_BACKEND
 
 Names = str | Sequence[str]
 

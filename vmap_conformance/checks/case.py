@@ -12,7 +12,7 @@ from torch import Tensor
 from vmap_conformance.batching.layout import Layout, plain_layout
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.tensors import is_inexact, largest
-from vmap_conformance.records.run_log import DEFAULT_BACKEND
+from vmap_conformance.records.run_header import DEFAULT_BACKEND
 from vmap_conformance.samples.focus import Focus
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.precision import coarsest

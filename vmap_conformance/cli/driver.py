@@ -3,6 +3,8 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,6 +13,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from vmap_conformance.errors import HarnessError, UsageError
+from vmap_conformance.records.atomic import require_writable, writing
 from vmap_conformance.records.names import shipped_index
 from vmap_conformance.records.options import Options
 from vmap_conformance.records.selection import select_ops
@@ -41,13 +44,21 @@ def sweep(
 ) -> int:
     args = [*_PYTEST_ARGS, *_as_pytest_flags(options), *_scheduling(options, workers, gateways)]
     args += [f"--junitxml={junitxml}"] if junitxml else []
+    if junitxml:
+        require_writable(Path(junitxml))
+        if options.log and Path(options.log).resolve() == Path(junitxml).resolve():
+            raise UsageError("--log and --junitxml name the same file")
     controller = Controller(options, accept, dry_run)
     controller.ledger()  # unreadable files are refused before any work is done
-    os.environ.pop("PYTEST_ADDOPTS", None)
+    for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
+        os.environ.pop(name, None)
     front = _Front(controller)
-    status = pytest.main(args, plugins=[front])
-    for line in controller.summary():
-        click.echo(line)
+    try:
+        with writing(junitxml) if junitxml else nullcontext():
+            status = pytest.main(args, plugins=[front])
+    finally:
+        for line in controller.summary():
+            click.echo(line)
     if controller.failures:
         worst = max(controller.failures, key=lambda failure: failure.exit_status)
         alike = [str(failure) for failure in controller.failures if type(failure) is type(worst)]
@@ -73,7 +84,8 @@ def _scheduling(options: Options, workers: str | None, gateways: Sequence[str]) 
             raise UsageError("-n would override --tx; for local workers add --tx 2*popen")
         return ["--dist=load", *(f"--tx={gateway}" for gateway in gateways)]
     if workers is None:
-        workers = "0" if _selects_few_ops(options) else "auto"
+        # On an accelerator each worker would hold its own context, and all would share its memory.
+        workers = "0" if _selects_few_ops(options) or options.device != "cpu" else "auto"
     if not (workers.isdecimal() or workers == "auto"):
         raise UsageError(f"-n takes a number of workers or auto, not {workers!r}")
     return [f"-n{workers}"]

@@ -1,7 +1,8 @@
 """`explain`, `coverage` and `audit`."""
 
 import re
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import product, starmap
 from pathlib import Path
@@ -12,9 +13,9 @@ import click
 from vmap_conformance.cli.parameters import options_from, sweep_flags
 from vmap_conformance.errors import UsageError
 from vmap_conformance.records.atomic import write_atomically
+from vmap_conformance.records.check_names import DEFAULT_CHECKS
 from vmap_conformance.records.findings import Findings
 from vmap_conformance.records.findings_file import shipped_findings
-from vmap_conformance.records.notes import read_notes
 from vmap_conformance.records.result import Key
 from vmap_conformance.records.selection import select_ops
 from vmap_conformance.records.store import Store
@@ -40,7 +41,7 @@ def explain(op: str, out: Path, **flags: Any) -> None:
     OP is any name that `lookup` takes. One that stands for several ops explains each.
     """
     options = options_from(flags)
-    notes = read_notes(Store.locate(options.expected, bool(options.db)).shown_folder)
+    notes = Store.locate(options.expected, bool(options.db)).notes()
     findings = Findings("", []) if options.db else shipped_findings()
 
     from vmap_conformance.evaluation.session import Session
@@ -59,9 +60,22 @@ def explain(op: str, out: Path, **flags: Any) -> None:
             if note := notes.about(key):
                 click.echo(f"  note    {printable(note)}")
             if found.script:
-                path = out / f"repro_{re.sub(r'[^A-Za-z0-9_]', '_', key.op)}_{key.check}.py"
+                path = out / _script_name(key, session.catalog)
                 write_atomically(path, found.script)
                 click.echo(f"  repro   {path}")
+
+
+def _script_name(key: Key, ops: Iterable[str]) -> str:
+    """Where another op's script could get the same name, a checksum tells them apart."""
+
+    def plain(op: str) -> str:
+        return re.sub(r"[^A-Za-z0-9_]", "_", op)
+
+    stem = f"{plain(key.op)}_{key.check}"
+    prefixes = (f"{plain(op)}_".lower() for op in ops if op != key.op)
+    rests = {stem.lower().removeprefix(p) for p in prefixes if stem.lower().startswith(p)}
+    is_shared = not rests.isdisjoint([key.check, *DEFAULT_CHECKS])
+    return f"repro_{stem}{f'_{zlib.crc32(key.op.encode()):08x}' * is_shared}.py"
 
 
 @click.command()

@@ -1,5 +1,7 @@
 """The `vmap-conformance` command. Commands import torch and pytest only when they need them."""
 
+import errno
+import io
 import os
 import sys
 import traceback
@@ -13,6 +15,7 @@ from vmap_conformance.text import printable
 from vmap_conformance.version import __version__
 
 _INTERRUPTED = 130
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @click.group(
@@ -28,6 +31,8 @@ def cli() -> None:
 
 
 def main(args: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an op's name may be beyond the terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return cli.main(args, "vmap-conformance", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:
@@ -40,12 +45,20 @@ def main(args: Sequence[str] | None = None) -> int:
     except click.Abort:
         return _fail("interrupted", _INTERRUPTED)
     except BrokenPipeError:  # as in `table | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return 0
-    except Exception:
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            _discard_output()
+            return _fail(f"cannot write the output: {error.strerror}", UsageError.exit_status)
         return _fail(
             f"a failure of the harness:\n{traceback.format_exc()}", HarnessError.exit_status
         )
+
+
+def _discard_output() -> None:
+    """Else Python would try again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _fail(message: str, status: int) -> int:

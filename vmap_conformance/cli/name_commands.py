@@ -42,9 +42,7 @@ def lookup(
     question = sys.stdin.buffer.read().decode(errors="replace") if is_piped else " ".join(words)
     if not question.strip():
         raise UsageError("give a name, such as `vmap-conformance lookup F.grid_sample`")
-    store = Store.locate(expected)
-    if expected and store.records_own_ops():
-        store = Store.locate(expected, own_ops=True)
+    store = Store.for_reports(expected) if expected else Store.locate(None)
     wanted = _release(release)
     records = Lookup(store, wanted, shows_all)
     lines = records.answer(question)

@@ -1,12 +1,14 @@
 """Parameters that several commands share."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from vmap_conformance.errors import UsageError
+from vmap_conformance.records import run_log
 from vmap_conformance.records.atomic import write_atomically
 from vmap_conformance.records.options import Options
 from vmap_conformance.reports import region
@@ -15,6 +17,9 @@ from vmap_conformance.sweep.flags import FLAGS
 Command = TypeVar("Command", bound=Callable[..., Any])
 FILE = click.Path(dir_okay=False, path_type=Path)
 expected_option = click.option("--expected", metavar="DIR", help="The folder of expect files.")
+partial_option = click.option(
+    "--partial", is_flag=True, help="Accept run logs that were cut short, or lack a shard."
+)
 
 
 def output_options(command: Command) -> Command:
@@ -32,7 +37,17 @@ def deliver(text: str, output: Path | None, into: Path | None) -> None:
     elif output:
         write_atomically(output, text)
     else:
-        click.echo(text.encode(), nl=False)
+        data = memoryview(text.encode())
+        while data:  # an unbuffered stream may take a part, and say nothing
+            data = data[sys.stdout.buffer.write(data) :]
+        sys.stdout.buffer.flush()
+
+
+def merged_logs(paths: Sequence[Path], partial: bool) -> run_log.Run:
+    run = run_log.merge(paths, partial)
+    if run.header.planned is None and run.existing_ops is None:
+        click.echo("A run log of format 1 does not say whether its run finished.", err=True)
+    return run
 
 
 def sweep_flags(*names: str) -> Callable[[Command], Command]:

@@ -6,7 +6,13 @@ from typing import Any
 
 import click
 
-from vmap_conformance.cli.parameters import Command, options_from, sweep_flags
+from vmap_conformance.cli.parameters import (
+    Command,
+    merged_logs,
+    options_from,
+    partial_option,
+    sweep_flags,
+)
 from vmap_conformance.errors import UsageError
 from vmap_conformance.records import run_log
 from vmap_conformance.records.check_names import select_checks
@@ -24,7 +30,7 @@ def _scheduling_flags(command: Command) -> Command:
             "-n",
             "workers",
             metavar="N",
-            help="Workers; 0 for none. Default: one per core, or none for a few named ops.",
+            help="Workers; 0 for none. Default: one per core; none for a few ops, or off the CPU.",
         ),
     ):
         command = option(command)
@@ -46,29 +52,33 @@ def run(workers: str | None, tx: Sequence[str], junitxml: str | None, **flags: A
 @sweep_flags()
 @_scheduling_flags
 @click.option("--dry-run", is_flag=True, help="Print what would change, and write nothing.")
+@partial_option
 def update(
     logs: Sequence[Path],
     workers: str | None,
     tx: Sequence[str],
     junitxml: str | None,
     dry_run: bool,
+    partial: bool,
     **flags: Any,
 ) -> int:
     """Sweep, or read the run LOGS, and rewrite the expect files."""
     options = options_from(flags)
     if logs:
-        return _update_from_logs(logs, options, dry_run)
+        return _update_from_logs(logs, options, dry_run, partial)
+    if partial:
+        raise UsageError("--partial is for run logs; name them, as in `update --partial run.jsonl`")
     from vmap_conformance.cli.driver import sweep
 
     return sweep(options, workers, tx, junitxml, accept=True, dry_run=dry_run)
 
 
-def _update_from_logs(logs: Sequence[Path], options: Options, dry_run: bool) -> int:
+def _update_from_logs(logs: Sequence[Path], options: Options, dry_run: bool, partial: bool) -> int:
     if options.flags(without=["expected", "db"]) or options.log or options.shard:
         raise UsageError(
             "run logs carry their own target; give only --ops, --reaching, --checks or --expected"
         )
-    whole = run_log.merge(logs)
+    whole = merged_logs(logs, partial)
     logged = sorted({key.op for key in whole.results})
     ops = set(select_ops(logged, options.ops, options.reaching, whole.header.own_ops))
     checks = set(select_checks(options.checks, [key.check for key in whole.results]))

@@ -26,7 +26,7 @@ from vmap_conformance.ops.pinned import Pin
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import seed_globally
 from vmap_conformance.records.result import Result, Status
-from vmap_conformance.records.run_log import DEFAULT_BACKEND
+from vmap_conformance.records.run_header import DEFAULT_BACKEND
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.sample import Sample
 from vmap_conformance.samples.trail import Trail

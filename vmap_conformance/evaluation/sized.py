@@ -17,7 +17,7 @@ from vmap_conformance.judge.references import Loops, References
 from vmap_conformance.ops.op import Op
 from vmap_conformance.ops.pinned import Pin
 from vmap_conformance.records.result import Status
-from vmap_conformance.records.run_log import DEFAULT_BACKEND
+from vmap_conformance.records.run_header import DEFAULT_BACKEND
 from vmap_conformance.samples.pool import Pool
 
 _OF_A_FEW_OPS = 50_000  # work

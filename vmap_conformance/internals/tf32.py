@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 
@@ -12,7 +13,7 @@ _precision_of = private("torch._C", "_get_fp32_precision_getter")
 _set_precision = private("torch._C", "_set_fp32_precision_setter")
 _KERNELS = [(backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")]
 # The older flags must agree with the newer ones, or reading them raises. Each has its exact value.
-_OLDER_FLAGS = [
+_OLDER_FLAGS: list[tuple[Any, Any, Any]] = [
     (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
     (
         private("torch._C", "_get_cudnn_allow_tf32"),

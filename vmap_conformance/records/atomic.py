@@ -2,24 +2,59 @@
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from vmap_conformance.errors import UsageError
 
 
-def write_atomically(path: Path, text: str) -> None:
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+@contextmanager
+def writing(what: object) -> Iterator[None]:
+    """Reports a refusal of the file system as bad input."""
     try:
-        try:
-            with draft.open("w", encoding="utf-8", newline="") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            if path.exists():
-                shutil.copymode(path, draft)
-            os.replace(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)
+        yield
+    except BrokenPipeError:
+        raise
     except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+        raise UsageError(f"cannot write {what}: {error.strerror}") from None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A pipe or a device is written to, since replacing it would destroy it."""
+    with writing(path):
+        if path.exists() and not path.is_file():
+            path.write_text(text, encoding="utf-8", newline="")
+        else:
+            _replace(path.resolve(), text)
+
+
+def _replace(path: Path, text: str) -> None:
+    draft = _draft_of(path)
+    try:
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def require_writable(path: Path) -> None:
+    """Lets a sweep fail before its work rather than after. Missing folders may be made later."""
+    with writing(path):
+        if path.is_dir():
+            raise UsageError(f"cannot write {path}: it is a folder")
+        if path.is_file():
+            path.open("a").close()
+        elif not path.exists():
+            first_new = next(p for p in (path, *path.absolute().parents) if p.parent.exists())
+            _draft_of(first_new).touch()
+            _draft_of(first_new).unlink()
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.getpid()}.tmp")

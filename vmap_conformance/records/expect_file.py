@@ -18,9 +18,11 @@ from vmap_conformance.records.result import (
 )
 from vmap_conformance.records.stanzas import Line, read_lines
 
-FORMAT = 1
+FORMAT = 2
+_WHOLE_FORMAT = 1  # format 2 adds only the line `partial`, so a whole file needs no newer reader
 _BANNER = "# Written by `vmap-conformance update`. Notes and links belong in notes.txt."
 _OWN_OPS = "ops own"
+_PARTIAL = "partial"
 _STATUSES = {status.value: status for status in Status}
 
 
@@ -28,6 +30,7 @@ _STATUSES = {status.value: status for status in Status}
 class ExpectFile:
     grid: Grid = field(default_factory=dict)
     own_ops: bool = False  # a library's list, so that a sweep of torch's never prunes it
+    is_partial: bool = False  # a missing op was not run, but may well exist
 
     @property
     def verdicts(self) -> Verdicts:
@@ -40,24 +43,26 @@ def read(path: Path) -> ExpectFile:
     for line in read_lines(path):
         if line.heading is None and line.text.lower() == _OWN_OPS:
             file.own_ops = True
+        elif line.heading is None and line.text.lower() == _PARTIAL:
+            file.is_partial = True
         elif line.heading is None:
             _require_known_format(line)
             has_format = True
         elif has_format:
             _add_entry(file.grid.setdefault(line.heading, {}), line)
     if not has_format:
-        raise Line(path, 1, None, "").error(f"not an expect file: no `format {FORMAT}` line")
+        raise Line(path, 1, None, "").error("not an expect file: no `format` line")
     return file
 
 
 def _require_known_format(line: Line) -> None:
     word, _, version = line.text.lower().partition(" ")
     if word != "format" or not version.isdecimal():
-        raise line.error(f"expected `format {FORMAT}` or an [op], found {line.text[:60]!r}")
-    if version != str(FORMAT):
+        raise line.error(f"expected `format {_WHOLE_FORMAT}` or an [op], found {line.text[:60]!r}")
+    if version not in (str(_WHOLE_FORMAT), str(FORMAT)):
         raise line.error(
-            f"format {version[:20]} is unknown to this vmap-conformance, which reads format "
-            f"{FORMAT}; a newer format needs a newer version"
+            f"format {version[:20]} is unknown to this vmap-conformance, which reads formats "
+            f"up to {FORMAT}; a newer format needs a newer version"
         )
 
 
@@ -88,11 +93,12 @@ def _parse_entry(text: str) -> tuple[Verdict, Sequence[str]]:
     return Verdict(_STATUSES[status.lower()], " ".join(sorted(codes))), checks
 
 
-def render(verdicts: Verdicts, own_ops: bool = False) -> str:
+def render(verdicts: Verdicts, own_ops: bool = False, is_partial: bool = False) -> str:
     stanzas: dict[str, dict[Verdict, list[str]]] = defaultdict(lambda: defaultdict(list))
     for (op, check), verdict in verdicts.items():
         stanzas[op][verdict].append(check)
-    lines = [_BANNER, f"format {FORMAT}", *([_OWN_OPS] if own_ops else [])]
+    lines = [_BANNER, f"format {FORMAT if is_partial else _WHOLE_FORMAT}"]
+    lines += [_OWN_OPS] * own_ops + [_PARTIAL] * is_partial
     for op in sorted(stanzas):
         lines += ["", f"[{op}]"]
         for verdict in sorted(stanzas[op], key=lambda v: (-v.status.severity, v.reason)):

@@ -9,7 +9,7 @@ from vmap_conformance.records.check_names import matching
 from vmap_conformance.records.result import Key
 from vmap_conformance.records.stanzas import read_lines
 
-FILE_NAME = "notes.txt"
+NOTES_FILE = "notes.txt"
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Notes:
 
 def read_notes(folder: Path) -> Notes:
     """Reads stanzas of `[op op ...]` followed by `check check ...: text`. Checks may be globs."""
-    path = folder / FILE_NAME
+    path = folder / NOTES_FILE
     notes: dict[str, dict[str, str]] = {}
     for line in read_lines(path, trailing_comments=False) if path.exists() else ():
         patterns, _, text = line.text.partition(":")

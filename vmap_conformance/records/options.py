@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 
 from vmap_conformance.errors import UsageError, unknown
-from vmap_conformance.records.check_names import select_checks
-from vmap_conformance.records.run_log import DEFAULT_BACKEND, parse_shard
+from vmap_conformance.records.check_names import in_order, select_checks
+from vmap_conformance.records.run_header import DEFAULT_BACKEND, Header, parse_shard
 from vmap_conformance.records.target import (
     DEFAULT_DTYPE,
     DTYPES,
@@ -64,6 +64,24 @@ class Options:
         device_type = self.device.partition(":")[0]
         return Target(minor_version(installed_torch()), device_type, self.dtype, self.rules)
 
+    def header(self) -> Header:
+        """That of the run log, as far as it is known before the ops are."""
+        return Header(
+            self.target(),
+            self.seed,
+            self.api,
+            self.thorough,
+            own_ops=bool(self.db),
+            shard=self.shard,
+            compile_backend=self.compile_backend,
+            torch_version=installed_torch(),
+            imports=list(self.imports),
+            db=self.db or "",
+            ops=_in_any_order(self.ops),
+            reaching=_in_any_order(self.reaching),
+            checks=in_order(self.selected_checks()),
+        )
+
     def flags(self, prefix: str = "--", without: Sequence[str] = ()) -> str:
         """The flags that repeat this run, but for its selection of ops and checks."""
         left_out = {*without, "ops", "reaching", "checks", "imports", "shard", "log", "resume"}
@@ -74,6 +92,10 @@ class Options:
                 flag = prefix + field.name.replace("_", "-")
                 words += [flag, *([] if value is True else [str(value)])]
         return "".join(f" {shlex.quote(word)}" for word in words)
+
+
+def _in_any_order(patterns: str | None) -> str:
+    return ",".join(sorted({word.strip() for word in (patterns or "").split(",")} - {""}))
 
 
 def select(kind: str, patterns: str | None, known: Sequence[str]) -> list[str]:

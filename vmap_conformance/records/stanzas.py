@@ -44,14 +44,14 @@ def read_lines(path: Path, trailing_comments: bool = True) -> Iterator[Line]:
             raise line.error(f"duplicate [{heading}], first on line {headings[heading]}")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(max_bytes + 1)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"{path}: larger than the limit of {MAX_BYTES // 2**20} MiB")
+    if len(data) > max_bytes:
+        raise UsageError(f"{path}: larger than the limit of {max_bytes // 2**20} MiB")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")

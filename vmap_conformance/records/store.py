@@ -1,17 +1,18 @@
 """A folder of expect files: finding, reading and updating them."""
 
-import hashlib
-import os
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 from vmap_conformance.errors import UsageError
 from vmap_conformance.records import expect_file
-from vmap_conformance.records.atomic import write_atomically
+from vmap_conformance.records.atomic import write_atomically, writing
 from vmap_conformance.records.changes import Change, changes_between
+from vmap_conformance.records.check_names import FIRST_CHECKS
+from vmap_conformance.records.expect_file import ExpectFile
+from vmap_conformance.records.notes import NOTES_FILE, Notes, read_notes
 from vmap_conformance.records.result import Grid, Verdicts, flattened
 from vmap_conformance.records.run_log import Run
 from vmap_conformance.records.target import Target
@@ -26,7 +27,7 @@ SHIPPED = (
 @dataclass(frozen=True)
 class Store:
     folder: Path
-    own_ops: bool | None = False  # None reads the files of any list
+    own_ops: bool = False
     defaults: Path | None = None  # read where `folder` lacks a file; never written
 
     @classmethod
@@ -40,17 +41,18 @@ class Store:
 
     @classmethod
     def for_reports(cls, folder: str | Path | None) -> "Store":
-        """One folder alone, whichever list of ops it records."""
-        return cls(cls.locate(folder).shown_folder, own_ops=None)
+        """As `locate`, for whichever list of ops the folder records."""
+        store = cls.locate(folder)
+        return replace(store, own_ops=True, defaults=None) if store.records_own_ops() else store
 
     @property
     def folders(self) -> list[Path]:
         return [self.folder, *([self.defaults] if self.defaults else [])]
 
-    @property
-    def shown_folder(self) -> Path:
-        """The first folder that holds any expect file: the one that reports describe."""
-        return next((f for f in self.folders if Store(f).targets()), self.folder)
+    def notes(self) -> Notes:
+        """Those of the first folder that has any."""
+        folders = (folder for folder in self.folders if (folder / NOTES_FILE).exists())
+        return read_notes(next(folders, self.folder))
 
     def targets(self) -> list[Target]:
         names = {
@@ -83,20 +85,22 @@ class Store:
     def grids(self, targets: Sequence[Target]) -> dict[Target, Grid]:
         """All verdicts of each target. Those with rules on lie over the stock ones."""
         needed = dict.fromkeys(each for target in targets for each in (target.stock, target))
-        files = {target: self._read_file(target) for target in needed}
+        files = {target: (self._read_file(target) or ExpectFile()).grid for target in needed}
 
         def laid_over(stock: Grid, own: Grid) -> Grid:
             return stock | {op: stock.get(op, {}) | row for op, row in own.items()}
 
         return {t: laid_over(files[t.stock], files[t]) if t.rules else files[t] for t in targets}
 
-    def _read_file(self, target: Target) -> Grid:
-        for folder in self.folders:
-            if (folder / target.path).exists():
-                file = expect_file.read(folder / target.path)
-                if self.own_ops in (file.own_ops, None):
-                    return file.grid
-        return {}
+    def is_partial(self, target: Target) -> bool:
+        """Whether some ops or checks were never run for it."""
+        file = self._read_file(target)
+        return file is None or file.is_partial
+
+    def _read_file(self, target: Target) -> ExpectFile | None:
+        paths = (folder / target.path for folder in self.folders)
+        files = (expect_file.read(path) for path in paths if path.exists())
+        return next((file for file in files if file.own_ops == self.own_ops), None)
 
     def require_updatable(self, target: Target) -> None:
         path = self.folder / target.path
@@ -105,41 +109,39 @@ class Store:
         if path.exists() and expect_file.read(path).own_ops != self.own_ops:
             raise UsageError(f"{path} records another list of ops; give --expected DIR")
 
-    def require_writable(self, target: Target) -> None:
-        """Lets a sweep fail before its work rather than after."""
-        folder = next(p for p in (self.folder / target.path).resolve().parents if p.exists())
-        if not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise UsageError(f"cannot write to {folder}")
-
     def update(self, run: Run, dry_run: bool = False) -> list[Change]:
         """Records the run's verdicts. After a complete run, also drops ops that no longer exist."""
-        # Imported here because it brings in asyncio, and most commands only read.
-        from filelock import FileLock
-
         target, observed, existing_ops = run.header.target, run.verdicts, run.existing_ops
         self.require_updatable(target)
         path = self.folder / target.path
-        digest = hashlib.sha256(bytes(self.folder.resolve())).hexdigest()[:16]
-        with FileLock(Path(tempfile.gettempdir(), f"vmap-conformance-{digest}.lock"), mode=0o666):
-            ops = {key.op for key in observed}
-            before = expect_file.respelled(self.read(target), ops)
+        with nullcontext() if dry_run else _locked(path):
+            before = expect_file.respelled(self.read(target), {key.op for key in observed})
             after = {
                 key: verdict
                 for key, verdict in (before | observed).items()
                 if existing_ops is None or key.op in existing_ops
             }
-            if not dry_run:
-                stock = self.read(target.stock) if target.rules else {}
-                own = {k: v for k, v in after.items() if not v.same_as(stock.get(k))}
-                _write(path, expect_file.render(own, bool(self.own_ops)))
+            stock = self.read(target.stock) if target.rules else {}
+            own = {k: v for k, v in after.items() if not v.same_as(stock.get(k))}
+            # A file for the rules does not show which of its results were run.
+            known = observed if target.rules else after
+            is_partial = self.is_partial(target) and not _is_whole(known, run.header.total_ops)
+            text = expect_file.render(own, self.own_ops, is_partial)
+            if not (dry_run or (path.exists() and path.read_bytes() == text.encode())):
+                write_atomically(path, text)
         return changes_between(before, after)
 
 
-def _write(path: Path, text: str) -> None:
-    if path.exists() and path.read_bytes() == text.encode():
-        return
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
-    write_atomically(path, text)
+def _is_whole(verdicts: Verdicts, total_ops: int) -> bool:
+    ops = {key.op for key in verdicts}
+    return len(ops) >= total_ops and all((op, c) in verdicts for op in ops for c in FIRST_CHECKS)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The lock lies beside the file, where every user, container and machine finds the same one."""
+    # Imported here because it brings in asyncio, and most commands only read.
+    from filelock import FileLock
+
+    with writing(path), FileLock(path.resolve().with_name(".lock"), mode=0o666):
+        yield

@@ -39,7 +39,8 @@ def as_json(table: Table) -> str:
     members = _records(table, lambda name, text: f'"{name}": {json.dumps(text)}', ", ")
     results = ", ".join(f"{{{record}}}" for record in members)
     totals = json.dumps({str(target): counts for target, counts in table.totals.items()})
-    return f'{{"totals": {totals}, "results": [{results}]}}\n'
+    partial = json.dumps([str(target) for target in table.partial])
+    return f'{{"totals": {totals}, "partial": {partial}, "results": [{results}]}}\n'
 
 
 def as_csv(table: Table) -> str:

@@ -10,7 +10,6 @@ from vmap_conformance.records.check_names import in_order
 from vmap_conformance.records.findings import Finding, Findings
 from vmap_conformance.records.findings_file import shipped_findings
 from vmap_conformance.records.names import SUPPORT, NameIndex, shipped_index
-from vmap_conformance.records.notes import read_notes
 from vmap_conformance.records.resolving import Meaning, Resolver
 from vmap_conformance.records.result import Status
 from vmap_conformance.records.standings import Standing, standings
@@ -49,7 +48,7 @@ class Lookup:
         """It speaks of the recorded release that is nearest to `release`."""
         # A library's own op may share its name with one of torch's, but nothing else.
         index = shipped_index()
-        self._index = index if store.own_ops is False else NameIndex(index.torch, {}, {})
+        self._index = NameIndex(index.torch, {}, {}) if store.own_ops else index
         target = store.nearest(Target(release or self._index.torch))
         if target is None:
             raise UsageError(f"{store.folder} holds no expect file for float64 on CPU")
@@ -58,8 +57,8 @@ class Lookup:
         # Reading the files of other dtypes would take as long again.
         targets = [t for t in store.targets() if shows_all or t.stock == Target(t.torch)]
         self._grids = store.grids([t for t in targets if t.device == target.device])
-        self._findings = shipped_findings() if store.own_ops is False else Findings("", [])
-        self._notes = read_notes(store.shown_folder)
+        self._findings = Findings("", []) if store.own_ops else shipped_findings()
+        self._notes = store.notes()
         ops = set(self._index.ops).union(*self._grids.values())
         self._resolver = Resolver(self._index, sorted(ops))
         self._shows_all = shows_all

@@ -53,7 +53,7 @@ def as_svg(table: Table) -> str:
     parts += [_text(8, top + row * i + 11, check) for i, check in enumerate(checks)]
     for column, (target, totals) in enumerate(table.totals.items()):
         start = left + column * panel
-        parts.append(_text(start, top - 12, str(target), weight="bold"))
+        parts.append(_text(start, top - 12, table.title(target), weight="bold"))
         for i, check in enumerate(checks):
             counts, at, y = totals.get(check, Counter()), float(start), top + row * i
             for colour, statuses in _BANDS.values() if counts else ():

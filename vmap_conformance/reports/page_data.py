@@ -136,7 +136,8 @@ def _target(table: Table, target: Target) -> dict[str, object]:
         "name": str(target),
         "totals": totals,
         "isWhole": is_whole,  # `table --status` leaves results out
-        "covered": checks_covered(verdicts, is_whole),
+        "covered": checks_covered(verdicts, is_whole and target not in table.partial),
+        "isPartial": target in table.partial,
     }
 
 

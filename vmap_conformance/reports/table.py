@@ -12,7 +12,6 @@ from vmap_conformance.errors import UsageError
 from vmap_conformance.records.check_names import FIRST_CHECKS, in_groups, in_order, select_checks
 from vmap_conformance.records.findings import Finding, Findings
 from vmap_conformance.records.findings_file import shipped_findings
-from vmap_conformance.records.notes import read_notes
 from vmap_conformance.records.options import select
 from vmap_conformance.records.result import Status, Verdict
 from vmap_conformance.records.selection import select_ops
@@ -20,6 +19,7 @@ from vmap_conformance.records.standings import Standing, standings
 from vmap_conformance.records.store import Store
 from vmap_conformance.records.target import Target
 
+PARTIAL_NOTICE = "Only some of the ops or checks were run for this target."
 _UNREMARKABLE = (Status.PASS, Status.UNTESTED)
 
 
@@ -43,6 +43,10 @@ class Table:
     findings: Findings = field(default_factory=lambda: Findings("", []))
     # By id. Taken from every recorded target and op, whatever the filters.
     standings: dict[str, Standing] = field(default_factory=dict)
+    partial: Sequence[Target] = ()  # whose files hold only some of the ops or checks
+
+    def title(self, target: Target) -> str:
+        return f"{target}{' (partial)' * (target in self.partial)}"
 
     def causes(self, target: Target, op: str, cell: Cell) -> tuple[Finding, ...]:
         """The findings behind a cell, ordinary ones first."""
@@ -68,12 +72,12 @@ class Table:
     ) -> "Table":
         """The filters are comma-separated names and globs."""
         grids = store.grids(_select_targets(store, targets))
-        own_ops = store.records_own_ops()
+        own_ops = store.own_ops
         chosen_ops = select_ops(sorted(set().union(*grids.values())), ops, own_ops=own_ops)
         recorded = {check for grid in grids.values() for row in grid.values() for check in row}
         chosen_checks = select_checks(checks, in_order(recorded))
         chosen_statuses = select("status", statuses, [status.value for status in Status])
-        notes = read_notes(store.folder)
+        notes = store.notes()
 
         @cache
         def row_of(verdicts: tuple[Verdict | None, ...], texts: tuple[str | None, ...]) -> Row:
@@ -101,7 +105,8 @@ class Table:
         # A library's own op may share its name with one of torch's, but not its faults.
         findings = Findings("", []) if own_ops else shipped_findings()
         others = store.grids([target for target in store.targets() if target not in grids])
-        return cls(rows, totals, findings, standings(findings, grids | others))
+        partial = [target for target in grids if store.is_partial(target)]
+        return cls(rows, totals, findings, standings(findings, grids | others), partial)
 
 
 def _count(rows: Iterable[Row]) -> dict[str, Counter[Status]]:
@@ -137,10 +142,11 @@ def as_markdown(table: Table) -> str:
     if table.standings:
         lines[-1] += " `vmap-conformance lookup ID` shows a finding in full."
     for target, totals in table.totals.items():
-        lines += ["", f"## Totals for {escaped(str(target))}", "", *_totals(totals)]
+        lines += ["", f"## Totals for {escaped(table.title(target))}", ""]
+        lines += [PARTIAL_NOTICE, ""] * (target in table.partial) + [*_totals(totals)]
     for target in table.rows:
         if not (target.rules and target.stock in table.rows):
-            lines += ["", f"## Ops for {escaped(str(target))}", "", *_grid(table, target)]
+            lines += ["", f"## Ops for {escaped(table.title(target))}", "", *_grid(table, target)]
     return "\n".join(lines).rstrip() + "\n"
 
 

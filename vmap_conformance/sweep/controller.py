@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from vmap_conformance.errors import HarnessError, UsageError, from_record
-from vmap_conformance.records import run_log
+from vmap_conformance.records.atomic import require_writable
 from vmap_conformance.records.changes import Change
 from vmap_conformance.records.check_names import in_order
 from vmap_conformance.records.options import Options
@@ -16,9 +16,11 @@ from vmap_conformance.records.result import Key, Result, Status
 from vmap_conformance.records.store import Store
 from vmap_conformance.reports import terminal
 from vmap_conformance.sweep.ledger import Ledger
+from vmap_conformance.sweep.logbook import Logbook
 from vmap_conformance.text import plural
 
-_FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+_NO_TESTS = pytest.ExitCode.NO_TESTS_COLLECTED
+_FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, _NO_TESTS)
 
 
 class Controller:
@@ -28,9 +30,8 @@ class Controller:
         self._ledgers: dict[str, Ledger] = {}
         self._changes: dict[str, list[Change]] = {}
         self.is_interrupted = False
-        # Read apart from any ledger, since only a suite's first test tells whose log this is.
-        earlier = run_log.reopen(Path(options.log)) if options.log and options.resume else None
-        self.done = set(earlier.results if earlier else ())
+        self._logbook = Logbook(Path(options.log), options) if options.log else None
+        self.done = set(self._logbook.kept if self._logbook else ())
 
     def ledger(self, suite: str = "", folder: str | None = None) -> Ledger:
         """That of a library's suite, or by default that of the sweep which the options describe."""
@@ -43,8 +44,8 @@ class Controller:
                         "own folder of expect files and its own run log"
                     )
             if self.accept and not self.dry_run:
-                store.require_writable(self.options.target())
-            self._ledgers[suite] = Ledger(self.options, store, self.accept)
+                require_writable(store.folder / self.options.target().path)
+            self._ledgers[suite] = Ledger(self.options, store, self.accept, self._logbook)
         return self._ledgers[suite]
 
     def add_failure(self, record: dict[str, Any]) -> None:
@@ -55,16 +56,18 @@ class Controller:
     def settle(self, report: pytest.TestReport) -> None:
         """Records a test's result and gives the report its outcome."""
         message: dict[str, Any] = report.vmap_conformance
+        ledger = self.ledger(message["suite"], message["expected"])
+        if "plan" in message:
+            ledger.begin(**message["plan"])
         if "failure" in message:
             self.add_failure(message["failure"])
             report.outcome, report.longrepr = "failed", message["failure"]["cause"]
             return
-        ledger = self.ledger(message["suite"], message["expected"])
         if "done" in message:
             result = ledger.results[Key(*message["done"])]
         else:
             result = Result.from_json(message["result"])
-            ledger.record(result, message["total_ops"])
+            ledger.record(result)
         expected = ledger.expected(result.key)
         if not self.accept and ledger.is_not_yet_recorded(result.key):
             command = self._accept_command(result.key, message["suite"] and report.nodeid)
@@ -97,10 +100,12 @@ class Controller:
         self.is_interrupted = pytest_status not in _FINISHED
         is_sound = not (self.failures or self.is_interrupted)
         try:
+            if is_sound and self.options.shard and pytest_status == _NO_TESTS:
+                self.ledger().begin([], 0, 0)
             for suite, ledger in self._ledgers.items():
                 if not self.accept:
                     self._changes[suite] = ledger.differences()
-                elif is_sound and ledger.results:
+                elif is_sound and ledger.results and not ledger.run.is_cut_short:
                     self._changes[suite] = ledger.store.update(ledger.run, self.dry_run)
         except UsageError as error:
             self.failures.append(error)
@@ -131,11 +136,13 @@ class Controller:
                 yield f"No expect file for {ledger.target}: compared with {ledger.compared_with}."
             if not self.accept:
                 yield from self._not_yet_recorded(suite, ledger)
+            if ledger.run.is_cut_short:
+                yield f"Cut short after {len(ledger.results)} of {ledger.header.planned} results."
             if self.accept:
                 path = ledger.store.folder / ledger.target.path
                 yield terminal.update_ending(path, changes, self.dry_run)
             elif changes:
                 accept = "EXPECTTEST_ACCEPT=1 pytest ..." if suite else self._accept_command()
                 yield f"{len(changes)} not as expected. To accept: {accept}"
-            elif not self.failures:
+            elif not (self.failures or self.is_interrupted or ledger.run.is_cut_short):
                 yield f"All as expected for {ledger.compared_with}."

@@ -15,7 +15,7 @@ from vmap_conformance.isolation.freezing import loading_for_good, thaw
 from vmap_conformance.isolation.lifetime import die_with_parent
 from vmap_conformance.records.options import Options
 from vmap_conformance.records.result import Key, Verdicts
-from vmap_conformance.records.run_log import parse_shard
+from vmap_conformance.records.run_header import parse_shard
 from vmap_conformance.records.selection import select_ops
 from vmap_conformance.records.store import Store
 from vmap_conformance.sweep import costs, handshake
@@ -32,6 +32,7 @@ class SuiteCollector(pytest.Collector):
         super().__init__(**kwargs)
         self.suite = suite
         self.sandbox: Sandbox | None = None
+        self._has_told_its_plan = False
 
     def collect(self) -> list["ConformanceTest"]:
         try:
@@ -46,7 +47,8 @@ class SuiteCollector(pytest.Collector):
         self.config.add_cleanup(thaw)
         with loading_for_good():
             session = Session(options, None if own_ops is None else lambda: own_ops)
-            self.description = self._describe(options, len(session.catalog))
+            self._total_ops = len(session.catalog)
+        self.description = self._describe(options)
         reload = None if own_ops is None else partial(_ops_in_file, self.path, self.name)
         self.sandbox = Sandbox(session, partial(Session, options, reload), self._recorded(options))
         self.config.add_cleanup(self.sandbox.close)
@@ -75,13 +77,23 @@ class SuiteCollector(pytest.Collector):
             die_with_parent(introduction["pid"])
         return handshake.accept(introduction)
 
-    def _describe(self, options: Options, total_ops: int) -> dict[str, Any]:
+    def _describe(self, options: Options) -> dict[str, Any]:
         folder = self.suite.expected and str(self.config.rootpath / self.suite.expected)
         return {
             "suite": self.nodeid if self.suite.ops is not None else "",
             "expected": options.expected or folder,
-            "total_ops": total_ops,
         }
+
+    def new_message(self) -> dict[str, Any]:
+        """The first also tells which tests are left, now that pytest has deselected some."""
+        if self._has_told_its_plan:
+            return dict(self.description)
+        self._has_told_its_plan = True
+        tests = (item for item in self.session.items if isinstance(item, ConformanceTest))
+        keys = {test.key for test in tests if test.parent.nodeid == self.nodeid}
+        ops = list({key.op for key in keys})
+        plan = {"ops": ops, "results": len(keys), "total_ops": self._total_ops}
+        return {**self.description, "plan": plan}
 
     def teardown(self) -> None:
         if self.sandbox:
@@ -102,7 +114,7 @@ class ConformanceTest(pytest.Item):
     def runtest(self) -> None:
         """Always passes here: the controller holds the expect file, and sets the outcome."""
         assert self.parent.sandbox
-        message = self.stash[MESSAGE] = dict(self.parent.description)
+        message = self.stash[MESSAGE] = self.parent.new_message()
         if self.key in self.parent.done:  # the log of a resumed run has its result
             message["done"] = tuple(self.key)
             return

@@ -3,68 +3,49 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from vmap_conformance.errors import UsageError
-from vmap_conformance.records import run_log
 from vmap_conformance.records.changes import Change, in_report_order
 from vmap_conformance.records.check_names import LATER_CHECKS
 from vmap_conformance.records.findings import Finding
 from vmap_conformance.records.findings_file import shipped_findings
-from vmap_conformance.records.notes import read_notes
 from vmap_conformance.records.options import Options
 from vmap_conformance.records.result import Key, Result, Status, Verdict
-from vmap_conformance.records.run_log import Header, Run
+from vmap_conformance.records.run_log import Run
 from vmap_conformance.records.store import Store
+from vmap_conformance.sweep.logbook import Logbook
 
 
 class Ledger:
     """Making one reads its files and writes none, so that bad input leaves them untouched."""
 
-    def __init__(self, options: Options, store: Store, accept: bool) -> None:
+    def __init__(
+        self, options: Options, store: Store, accept: bool, logbook: Logbook | None
+    ) -> None:
         self.store = store
         self.target = options.target()
-        self.header = Header(
-            self.target,
-            options.seed,
-            options.api,
-            options.thorough,
-            bool(store.own_ops),
-            0,
-            options.shard,
-            options.compile_backend,
-        )
+        self.header = replace(options.header(), own_ops=bool(store.own_ops))
         if accept:
             store.require_updatable(self.target)
         self.compared_with = self.target if accept else store.nearest(self.target) or self.target
         self._expected = store.read(self.compared_with)
         self._spellings = {key.op.lower(): key.op for key in self._expected}
-        self.notes = read_notes(store.shown_folder)
+        self.notes = store.notes()
         self.results: dict[Key, Result] = {}
-        self._log = Path(options.log) if options.log else None
-        self._is_log_started = False
-        if self._log and (self._log.is_dir() or not self._log.parent.is_dir()):
-            raise UsageError(f"cannot write {self._log}: not a file in an existing folder")
-        if self._log and options.resume:
-            self._resume(self._log)
+        self._logbook = logbook
 
-    def _resume(self, log: Path) -> None:
-        run = run_log.reopen(log)
-        if run is None:
-            return
-        if replace(run.header, total_ops=0) != self.header:
-            raise UsageError(f"cannot resume {log}: it has another target, seed, shard or mode")
-        self.header, self.results, self._is_log_started = run.header, run.results, True
+    def begin(self, ops: Sequence[str], results: int, total_ops: int) -> None:
+        """Learns what was selected. Every worker tells of it, and the first one counts."""
+        if self.header.planned is None:
+            header = self.header.planning(ops, results, total_ops)
+            if self._logbook:
+                self._logbook.start(header)
+                self.results = self._logbook.kept
+            self.header = header
 
-    def record(self, result: Result, total_ops: int) -> None:
+    def record(self, result: Result) -> None:
         self.results[result.key] = result
-        if self.header.total_ops != total_ops:
-            self.header = replace(self.header, total_ops=total_ops)
-        if self._log:
-            if not self._is_log_started:
-                run_log.start(self._log, self.header)
-                self._is_log_started = True
-            run_log.append(self._log, result)
+        if self._logbook:
+            self._logbook.append(result)
 
     def expected(self, key: Key) -> Verdict | None:
         """Another letter case is forgiven, unless it tells two ops apart, as `t` and `T`."""

@@ -29,7 +29,10 @@ function drawView(problems) {
   }
   document.body.dataset.view = state.view;
   const omission = TARGETS.some((target) => !target.isWhole) && SOME_STATUSES;
-  fill($("notices"), [...problems, omission, ...notices].filter(Boolean).map(notice));
+  const partial = TARGETS.filter((target) => target.isPartial).map(
+    (target) => `The record of ${target.label} is partial: only some ops or checks were run.`,
+  );
+  fill($("notices"), [...problems, omission, ...partial, ...notices].filter(Boolean).map(notice));
   fill($("count"), count);
   fill($("legend"), hasLegend && legend());
   fill($("view"), content);

@@ -1,0 +1,39 @@
+"""Output that goes somewhere other than a plain file or a UTF-8 terminal."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs pipes and limits")
+ODD_NAMES = """\
+from tests.fixtures.small_ops import OPS
+
+_, leaky, draw = next(entry for entry in OPS if entry[0] == "leaky")
+ODD = [(name, leaky, draw) for name in ("a|b", "a:b", "\\u6570")]
+"""
+
+
+def test_a_pipe_is_written_to_and_stays(cli, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with ThreadPoolExecutor() as pool:
+        text = pool.submit(pipe.read_text)
+        assert cli("table", "--ops", "abs", "-o", pipe)[0] == 0
+    assert pipe.is_fifo() and "`abs`" in text.result()
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_output_that_does_not_fit_is_an_error(shell, unbuffered):
+    command = subprocess.list2cmdline(shell.command("table", "--target", "torch-2.13"))
+    done = shell.run(["bash", "-c", f"ulimit -f 8; {command} > out"], PYTHONUNBUFFERED=unbuffered)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "cannot write the output" in done.stderr
+
+
+def test_odd_names_get_a_script_each_and_reach_any_terminal(shell):
+    (shell.folder / "odd.py").write_text(ODD_NAMES)
+    done = shell.cli("explain", "*", "vmap", "--db", "odd:ODD", PYTHONIOENCODING="latin-1")
+    assert (done.returncode, "\\u6570 under vmap: wrong" in done.stdout) == (0, True)
+    assert len(list(shell.folder.glob("repro_*.py"))) == 3

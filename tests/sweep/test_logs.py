@@ -1,0 +1,69 @@
+"""What a sweep may write over, and what it may carry on from."""
+
+import json
+
+import pytest
+
+from vmap_conformance.records import run_log
+from vmap_conformance.records.options import Options
+from vmap_conformance.records.result import Result, Status
+
+SMALL = "tests.fixtures.small_ops:OPS"
+
+
+def finished_log(path, **flags):
+    header = Options(**flags).header().planning(["neg"], 1, 795)
+    run_log.start(path, header, [Result("neg", "vmap", "float64", Status.PASS)])
+    return path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "difference"),
+    [
+        (("--import", "a_rule"), "imports (none given against a_rule)"),
+        (("--ops", "abs"), "ops (neg against abs)"),
+        (("--checks", "grad"), "checks (vmap against grad)"),
+        (("--seed", 3), "seed (0 against 3)"),
+        (("--shard", "1/2"), "shard (none given against 1/2)"),
+        (("--db", SMALL), f"db (none given against {SMALL})"),
+    ],
+)
+def test_only_the_same_run_resumes(cli, tmp_path, flags, difference):
+    before = finished_log(tmp_path / "log", ops="neg", checks="vmap")
+    same = ("--ops", "neg", "--checks", "vmap", "--log", "log", "--resume")
+    status, _, err = cli("update", *same, *flags)
+    assert (status, difference in err) == (2, True), err
+    assert (tmp_path / "log").read_text() == before
+
+
+def test_a_log_of_format_1_resumes_within_its_selection(shell):
+    arguments = ("update", "--db", SMALL, "--checks", "vmap", "--log", "log", "--resume")
+    header = {"format": 1, "target": vars(Options().target()), "own_ops": True, "total_ops": 3}
+    kept = Result("sine", "vmap", "float64", Status.PASS, cases=12345).to_json()
+    (shell.folder / "log").write_text(f"{json.dumps(header)}\n{json.dumps(kept)}\n")
+    assert "it holds sine under vmap" in shell.cli(*arguments, "--ops", "leaky").stderr
+    assert shell.cli(*arguments, "--ops", "leaky,sine").returncode == 0
+    run = run_log.read(shell.folder / "log")
+    assert (run.header.planned, run.results["sine", "vmap"].cases) == (2, 12345)
+
+
+@pytest.mark.parametrize("text", ["my only copy", '{"format": "csv"}', "[add]\npass: vmap\n"])
+def test_another_kind_of_file_is_not_written_over(cli, tmp_path, text):
+    (tmp_path / "mine").write_text(text)
+    status, _, err = cli("run", "--log", "mine")
+    assert (status, "run log" in err, (tmp_path / "mine").read_text()) == (2, True, text)
+
+
+@pytest.mark.parametrize("path", ["/dev/null/junit.xml", "."])
+def test_an_unwritable_report_is_refused_before_the_sweep(cli, path):
+    status, out, err = cli("run", "--junitxml", path)
+    assert (status, out, f"cannot write {path}" in err) == (2, "", True)
+
+
+def test_an_empty_shard_writes_its_log(shell):
+    arguments = ("run", "--db", SMALL, "--ops", "sine", "--checks", "vmap")
+    for index in (1, 2):
+        flags = ("--shard", f"{index}/2", "--log", index, "-n", index - 1)
+        done = shell.cli(*arguments, *flags, PYTEST_PLUGINS="no_such_plugin")
+    assert (done.returncode, run_log.read(shell.folder / "2").results) == (0, {})
+    assert "Wrote 1 change" in shell.cli("update", "2", "1").stdout

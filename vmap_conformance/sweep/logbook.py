@@ -1,0 +1,55 @@
+"""The run log of a sweep as it goes: what it may overwrite, and what it may carry on from."""
+
+from pathlib import Path
+
+from vmap_conformance.errors import UsageError
+from vmap_conformance.records import run_log
+from vmap_conformance.records.atomic import require_writable
+from vmap_conformance.records.options import Options
+from vmap_conformance.records.result import Key, Result
+from vmap_conformance.records.run_header import CONDITIONS, SELECTION, Header
+
+
+class Logbook:
+    """Making one writes nothing, so that bad input leaves an earlier log untouched."""
+
+    def __init__(self, path: Path, options: Options) -> None:
+        self._path = path
+        if not path.parent.is_dir():
+            raise UsageError(f"cannot write {path}: its folder does not exist")
+        require_writable(path)
+        try:
+            earlier = run_log.read_if_begun(path)
+        except UsageError as error:
+            raise UsageError(f"{error}. Remove the file, or give another to --log") from None
+        self._resumed = earlier if options.resume else None
+        # Only a suite's first test tells whose ops these are.
+        self._require_the_same_run(options.header(), *{*CONDITIONS} - {"own_ops"}, *SELECTION)
+
+    @property
+    def kept(self) -> dict[Key, Result]:
+        """The results that need no running."""
+        return dict(self._resumed.results) if self._resumed else {}
+
+    def start(self, header: Header) -> None:
+        self._require_the_same_run(header, "own_ops", "selected_ops", "planned")
+        selected = set(header.selected_ops or ())
+        for op, check in self.kept:  # a log of format 1 has only these to tell by
+            if op not in selected or check not in (header.checks or ()):
+                raise self._refusal(f"it holds {op} under {check}, which this run does not select")
+        run_log.start(self._path, header, self.kept.values())
+
+    def append(self, result: Result) -> None:
+        run_log.append(self._path, result)
+
+    def _require_the_same_run(self, header: Header, *names: str) -> None:
+        if self._resumed is None:
+            return
+        earlier = self._resumed.header
+        if differences := earlier.differences(header, ["shard", *sorted(names)]):
+            raise self._refusal(f"it differs from this run in {differences}")
+        if earlier.imports is None and header.imports:
+            raise self._refusal("format 1 does not say whether it ran with these imports")
+
+    def _refusal(self, cause: str) -> UsageError:
+        return UsageError(f"cannot resume {self._path}: {cause}")
