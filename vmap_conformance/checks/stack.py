@@ -203,6 +203,7 @@ class _Builder:
         if not case.sample.has_finite_outputs:
             self._wrap(Step.shared(forms.finite_part))
         if self._stack.is_curved and not case.unbent:
+            self._wrap(*[Step.shared(forms.as_vectors)] * (self._widest is not torch.float64))
             self._wrap(Step.shared(forms.curved, scale=case.output_scale or 1.0))
         innermost = next(name for name in reversed(self._stack.names) if name in _MODES)
         is_scalar = innermost in ("grad", "backward") and not self._outer_layouts

@@ -95,7 +95,8 @@ def _test(trial: Trial, ruling: Ruling, source: Source) -> list[str]:
     tolerance, entries, differences = ruling.evidence or Evidence(tolerance_of(trial))
     if differences:
         is_wide = all(x is in_double(x) for x in trial.inputs)
-        inputs = "inputs" if is_wide else _IN_DOUBLE
+        widens_itself = differences[0].keywords.get("on_cpu")
+        inputs = "inputs" if is_wide or widens_itself else _IN_DOUBLE
         want = f"want = {composed(differences)}(*{inputs})"
     lines = [want, got]
     if entries is not None:

@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from vmap_conformance.checks.case import Trial
 from vmap_conformance.internals.compiler import fresh_compiler
 from vmap_conformance.judge.compare import entries
-from vmap_conformance.ops.device import watching_health
+from vmap_conformance.ops.device import has_dtype, watching_health
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.transforms.steps import Form
+from vmap_conformance.transforms.widening import widened_throughout
 
 
 class Answer(NamedTuple):
@@ -39,7 +42,16 @@ def ask_reference(
         return _answer(trial, trial.reference_forms() if forms is None else forms, inputs)
 
 
+def forms_for_wide_inputs(trial: Trial, inputs: Sequence[Tensor]) -> list[Form]:
+    """Where the inputs went to the CPU for want of float64, all that they meet must follow."""
+    if has_dtype(trial.case.sample.op.device, torch.float64) or not all(x.is_cpu for x in inputs):
+        return []
+    return [partial(widened_throughout, on_cpu=True)]
+
+
 def _answer(trial: Trial, forms: Sequence[Form], inputs: Sequence[Tensor] | None) -> Answer:
+    if inputs is not None:
+        forms = [*forms_for_wide_inputs(trial, inputs), *forms]
     try:
         with watching_health(trial.case.sample.op.device):
             return Answer(trial.run(forms, inputs))

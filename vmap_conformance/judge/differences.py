@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vmap_conformance.checks.case import Trial
-from vmap_conformance.judge.answer import Answer, ask_reference
+from vmap_conformance.judge.answer import Answer, ask_reference, forms_for_wide_inputs
 from vmap_conformance.judge.compare import entries, tolerance_for
 from vmap_conformance.judge.nearby import nearby
 from vmap_conformance.ops.tensors import in_double, largest
@@ -77,7 +77,8 @@ class FiniteDifferences:
         self._inputs = [in_double(tensor) for tensor in trial.inputs]
 
     def forms(self) -> list[Form]:
-        return [*self._trial.numeric_forms(step=self._step), *self._around_op]
+        outermost = forms_for_wide_inputs(self._trial, self._inputs)
+        return [*outermost, *self._trial.numeric_forms(step=self._step), *self._around_op]
 
     @cached_property
     def answer(self) -> Answer:
@@ -191,7 +192,7 @@ class FiniteDifferences:
         def reach(position: int, tensor: Tensor) -> Tensor | float:
             if position not in case.wrt:
                 return 0.0
-            return masks[position].to(tensor.dtype) * distance if masks else distance
+            return masks[position].to(tensor) * distance if masks else distance
 
         return nearby(self._inputs, reach, pairs)
 

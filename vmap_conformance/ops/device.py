@@ -63,5 +63,5 @@ def widest_float(device: str | torch.device) -> torch.dtype:
     return torch.float64
 
 
-def has_dtype(device: str, dtype: torch.dtype) -> bool:
+def has_dtype(device: str | torch.device, dtype: torch.dtype) -> bool:
     return dtype not in (torch.float64, torch.complex128) or widest_float(device) is torch.float64

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vmap_conformance.ops.device import widest_float
+from vmap_conformance.ops.device import has_dtype
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -65,12 +65,12 @@ def as_real(tensor: Tensor) -> Tensor:
 def in_precision(tensor: Tensor, precision: torch.dtype) -> Tensor:
     """An inexact tensor in this real dtype or its complex twin; any other as it is.
 
-    On a device without float64, float32 stands in for it.
+    If its device lacks the dtype, it moves to the CPU.
     """
+    if not (tensor.is_cpu or has_dtype(tensor.device, precision)):
+        tensor = tensor.cpu()
     if not is_inexact(tensor):
         return tensor
-    if precision is torch.float64:
-        precision = widest_float(tensor.device)
     return tensor.to(precision.to_complex() if tensor.is_complex() else precision)
 
 

@@ -167,6 +167,11 @@ def curved(fn: Fn, scale: float) -> Fn:
     return lambda *args: [scale * (y / scale + 0.5).sin() for y in fn(*args)]
 
 
+def as_vectors(fn: Fn) -> Fn:
+    """A Python float makes the tangent of a 0-d tensor float64, which a device may lack."""
+    return lambda *args: [y.flatten() for y in fn(*args)]
+
+
 def finite_part(fn: Fn) -> Fn:
     """Keeps an infinite output from drowning the others in a projection."""
     return lambda *args: [y.where(y.isfinite(), 0) for y in fn(*args)]

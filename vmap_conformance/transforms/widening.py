@@ -13,18 +13,24 @@ from vmap_conformance.internals.pytree import tree_map
 from vmap_conformance.transforms.forms import Fn
 
 
-def widened_throughout(fn: Fn) -> Fn:
+def widened_throughout(fn: Fn, on_cpu: bool = False) -> Fn:
     """For a function that casts to a narrower dtype, or that holds weights of its own in one."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with Widener():
+        with Widener(on_cpu):
             return fn(*args, **kwargs)
 
     return run
 
 
 class Widener(torch.overrides.TorchFunctionMode):
+    def __init__(self, on_cpu: bool) -> None:
+        self.on_cpu = on_cpu
+
     def widen(self, value: Any) -> Any:
+        if self.on_cpu and isinstance(value, torch.device):
+            return torch.device("cpu")
+        value = value.cpu() if self.on_cpu and torch.is_tensor(value) else value
         dtype = value.dtype if torch.is_tensor(value) else value
         if not (isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)):
             return value
