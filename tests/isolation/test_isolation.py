@@ -35,6 +35,16 @@ def test_what_one_op_leaves_behind_is_not_the_fault_of_the_next(shell):
     assert [result["status"] for result in shell.results(*arguments).values()] == ["pass"] * 8
 
 
+def test_only_a_new_fault_is_run_again_in_a_fresh_process(shell):
+    arguments = ("--db", "tests.fixtures.deadly_ops:TELLING", "--checks", "vmap", "-n", 0)
+    processes = shell.folder / "processes"
+    assert shell.cli("update", *arguments).returncode == 0
+    assert len(set(processes.read_text().split())) == 2
+    processes.unlink()
+    assert shell.cli("run", *arguments).returncode == 0
+    assert len(set(processes.read_text().split())) == 1
+
+
 def test_a_crash_is_explained_with_a_script(shell):
     done = shell.cli("explain", "aborts", "vmap", "--db", "tests.fixtures.deadly_ops:OPS")
     assert "the process died with SIGABRT" in done.stdout

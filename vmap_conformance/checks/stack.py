@@ -97,16 +97,17 @@ def around_op(case: Case) -> list[Step]:
 class _Spec(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
+    device: torch.device  # an op such as `to` may leave the sweep's
 
     def batched(self, dim: int | None, size: int) -> "_Spec":
         if dim is None:
             return self
         dim %= len(self.shape) + 1
-        return _Spec((*self.shape[:dim], size, *self.shape[dim:]), self.dtype)
+        return self._replace(shape=(*self.shape[:dim], size, *self.shape[dim:]))
 
 
 def _specs(tensors: Sequence[Tensor]) -> list[_Spec]:
-    return [_Spec(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
+    return [_Spec(tuple(tensor.shape), tensor.dtype, tensor.device) for tensor in tensors]
 
 
 class _Builder:
@@ -190,7 +191,7 @@ class _Builder:
         self._wrap(*layers)
         for _ in layers:
             pairs = ((y, x) for y in self._outputs for x in self._varied)
-            self._outputs = [_Spec(y.shape + x.shape, y.dtype) for y, x in pairs]
+            self._outputs = [y._replace(shape=y.shape + x.shape) for y, x in pairs]
         self._returns_flat_tuple = False
 
     def _narrow(self, for_a_gradient: bool) -> None:
@@ -203,27 +204,28 @@ class _Builder:
         if not case.sample.has_finite_outputs:
             self._wrap(Step.shared(forms.finite_part))
         if self._stack.is_curved and not case.unbent:
-            self._wrap(*[Step.shared(forms.as_vectors)] * (self._widest is not torch.float64))
+            if widest_float(case.sample.op.device) is not torch.float64:
+                self._wrap(Step.shared(forms.as_vectors))
             self._wrap(Step.shared(forms.curved, scale=case.output_scale or 1.0))
         innermost = next(name for name in reversed(self._stack.names) if name in _MODES)
         is_scalar = innermost in ("grad", "backward") and not self._outer_layouts
         rows = () if is_scalar else (_PROJECTIONS,)
         columns = sum(torch.Size(y.shape).numel() for y in self._outputs)
-        self._wrap(Step.shared(forms.onto, weights=self._draw((*rows, columns), self._widest)))
-        self._outputs = [] if is_scalar else [_Spec(rows, self._widest)]
+        self._wrap(Step.shared(forms.onto, weights=self._draw(self._wide(*rows, columns))))
+        self._outputs = [] if is_scalar else [self._wide(*rows)]
         self._returns_flat_tuple = False
 
     def _move_along_directions(self) -> None:
         directions = {}
         for i, x in zip(self._argnums, self._varied):
             parts = (2,) if x.dtype.is_complex else ()
-            directions[i] = self._draw((*x.shape, *parts, _DIRECTIONS), self._widest)
+            directions[i] = self._draw(self._wide(*x.shape, *parts, _DIRECTIONS))
         focus = self._case.focus
         masks = {"masks": focus.inputs} if focus and focus.inputs else {}
         self._wrap(Step.shared(forms.along, directions=directions, **masks))
         self._argnums = (len(self.inputs),)
-        distances = torch.zeros(_DIRECTIONS, dtype=self._widest, device=self._case.sample.op.device)
-        self._append(distances, _Spec((_DIRECTIONS,), self._widest), None)
+        spec = self._wide(_DIRECTIONS)
+        self._append(torch.zeros(spec.shape, dtype=spec.dtype, device=spec.device), spec, None)
 
     def _append_cotangents(self) -> int:
         if not self._returns_flat_tuple:
@@ -236,7 +238,7 @@ class _Builder:
         is_shared = self._case.shared_vectors
         lanes = () if is_shared else tuple(layout.size for layout in self._outer_layouts)
         for spec in specs:
-            vector = self._draw((*lanes, *spec.shape), spec.dtype)
+            vector = self._draw(spec._replace(shape=(*lanes, *spec.shape)))
             self._append(vector, spec, None if is_shared else 0)
 
     def _append(self, tensor: Tensor, spec: _Spec, dim: int | None) -> None:
@@ -244,10 +246,10 @@ class _Builder:
         self._arguments.append(spec)
         self._appended_dims.append(dim)
 
-    def _draw(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        wide = torch.complex128 if dtype.is_complex else torch.float64
-        values = torch.rand(tuple(shape), generator=self._generator, dtype=wide)
-        return values.mul_(2).sub_(0.75).to(dtype).to(self._case.sample.op.device)
+    def _draw(self, spec: _Spec) -> Tensor:
+        wide = torch.complex128 if spec.dtype.is_complex else torch.float64
+        values = torch.rand(spec.shape, generator=self._generator, dtype=wide)
+        return values.mul_(2).sub_(0.75).to(spec.dtype).to(spec.device)
 
     @cached_property
     def _generator(self) -> torch.Generator:
@@ -258,7 +260,7 @@ class _Builder:
     def _varied(self) -> list[_Spec]:
         return [self._arguments[i] for i in self._argnums]
 
-    @property
-    def _widest(self) -> torch.dtype:
+    def _wide(self, *shape: int) -> _Spec:
         """Projections are in float64 where there is one, so that they add no error of their own."""
-        return widest_float(self._case.sample.op.device)
+        device = self._case.sample.op.device
+        return _Spec(shape, widest_float(device), torch.device(device))

@@ -181,7 +181,7 @@ def onto(fn: Fn, weights: Any) -> Fn:
     """Projects the outputs onto a few numbers."""
 
     def run(*args: Any) -> Any:
-        ys = [y.flatten().to(weights.dtype) for y in fn(*args)]
+        ys = [y.flatten().to(weights) for y in fn(*args)]
         return weights @ (torch.cat(ys) if len(ys) > 1 else ys[0])
 
     return run
