@@ -1,101 +1,87 @@
-"""The sweep's cost: `python -m benchmarks.sweep [cold|ops|share|workers|whole|reports]`."""
+"""The sweep's cost, beside that of another git revision.
 
+    python -m benchmarks.sweep REVISION {cold,ops,sample,whole,reports}...
+
+Seconds do not carry between machines, so both sides run in turn and the ratio is the result.
+"""
+
+import argparse
+import json
+import os
 import resource
+import statistics
 import subprocess
 import sys
-import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
-from benchmarks.yardstick import yardstick
-
-OPS = Path(__file__).with_name("ops.txt").read_text().split()
-CHECKS = "vmap,vmap_inplace,vmap_errors,grad,jvp,vmap_grad,vmap_jvp,grad_vmap"
-PROGRAM = ("-m", "vmap_conformance")
-RUN = (*PROGRAM, "run")
+CHECKOUT = Path(__file__).resolve().parents[1]
+OPS = ",".join(Path(__file__).with_name("ops.txt").read_text().split())
+EIGHT_CHECKS = "vmap,vmap_inplace,vmap_errors,grad,jvp,vmap_grad,vmap_jvp,grad_vmap"
+# By name, since each revision makes its shards by its own costs.
+SAMPLE = "[a-c]*,linalg.[i-l]*,nn.functional.[a-e]*,s[a-c]*"
+WORK = {
+    "cold": ("run", "--ops", "add", "--checks", "vmap"),
+    "ops": ("run", "--ops", OPS, "--checks", EIGHT_CHECKS, "-n", "0"),
+    "sample": ("run", "--ops", SAMPLE, "-n", "0"),
+    "whole": ("run", "-n", "2"),
+    "reports": ("table", "--format", "html"),
+}
 
 
 class Cost(NamedTuple):
-    cpu: float
-    wall: float
-    megabytes: float  # of the largest process so far
-    unit: float  # the yardstick, taken before and after, since a shared machine's speed drifts
+    seconds: float  # of CPU, in all processes and with start-up
+    comparisons: int
 
     def __str__(self) -> str:
-        return f"{self.cpu / self.unit:.1f} yardsticks ({self.cpu:.1f} s over {self.unit:.2f} s)"
+        work = f" for {self.comparisons:,} comparisons" if self.comparisons else ""
+        return f"{self.seconds:.1f} s{work}"
 
 
-def cost(*python_args: str) -> Cost:
-    unit = yardstick()
-    before, began = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
-    subprocess.run([sys.executable, *python_args], check=True, stdout=subprocess.DEVNULL)
-    after, wall = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter() - began
-    cpu = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    return Cost(cpu, wall, after.ru_maxrss / 1024, (unit + yardstick()) / 2)
+def cost(tree: Path, arguments: Sequence[str]) -> Cost:
+    with TemporaryDirectory() as folder:
+        log = Path(folder, "run.jsonl")
+        command = [sys.executable, "-m", "vmap_conformance", *arguments]
+        command += ["--log", str(log)] if arguments[0] == "run" else []
+        env = os.environ | {"PYTHONPATH": str(tree)}
+        before = _seconds_of_children()
+        done = subprocess.run(command, cwd=folder, env=env, stdout=subprocess.DEVNULL, check=False)
+        seconds = _seconds_of_children() - before
+        if done.returncode > 1:  # 1 only says that a result differs from the recorded one
+            done.check_returncode()
+        results = log.read_text().splitlines()[1:] if log.exists() else []
+    return Cost(seconds, sum(json.loads(line)["cases"] for line in results))
 
 
-def cold() -> str:
-    modules = "torch.testing._internal.common_methods_invocations"
-    imports = min(cost("-c", f"import {modules}") for _ in range(3))
-    run = min(cost(*RUN, "--ops", "add", "--checks", "vmap") for _ in range(3))
-    return f"one op under vmap: {run}; torch's imports alone: {imports._replace(unit=run.unit)}"
+def _seconds_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
-def ops() -> str:
-    run = cost(*RUN, "--ops", ",".join(OPS), "--checks", CHECKS, "-n", "0")
-    return f"{len(OPS)} ops under eight checks, -n 0: {run}"
+def export(revision: str, folder: Path) -> None:
+    archive = subprocess.check_output(["git", "archive", revision], cwd=CHECKOUT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
 
 
-def workers() -> str:
-    one, two = (cost(*RUN, "--shard", "1/4", "-n", count).wall for count in "12")
-    return f"a quarter of the sweep: two workers finish {one / two:.2f} times as soon as one"
-
-
-def whole() -> str:
-    run = cost(*RUN, "-n", "2")
-    extras = f"{run.wall / 60:.1f} minutes; largest process {run.megabytes:.0f} MB"
-    return f"the whole sweep, -n 2: {run}; {extras}"
-
-
-def reports() -> str:
-    """The commands that import no torch, over every recorded target."""
-    tables = [f"table --format {form}" for form in ("markdown", "csv", "json", "html")]
-    return "\n".join(
-        f"{command}: {min(cost(*PROGRAM, *command.split()) for _ in range(2))}"
-        for command in ["--help", "diff torch-2.15 torch-2.15", *tables]
-    )
-
-
-def share() -> str:
-    """The rest goes to drawing samples, building batches and comparing."""
-    from vmap_conformance.checks.case import Trial
-    from vmap_conformance.evaluation.session import Session
-    from vmap_conformance.records.options import Options
-    from vmap_conformance.samples.sample import Sample
-
-    inside, depth = 0.0, 0
-
-    def timed(function: Any) -> Any:
-        def wrapper(*args: Any) -> Any:
-            nonlocal inside, depth
-            began, depth = time.process_time(), depth + 1
-            try:
-                return function(*args)
-            finally:
-                depth -= 1
-                inside += 0 if depth else time.process_time() - began
-
-        return wrapper
-
-    Trial.run, Sample.call_plainly = timed(Trial.run), timed(Sample.call_plainly)
-    session = Session(Options())
-    session.result("cos", "jvp")
-    inside = 0.0
-    total = sum(session.result(op, check).seconds for op in OPS for check in CHECKS.split(","))
-    return f"share of checking spent in ops, transforms and references: {inside / total:.0%}"
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("revision")
+    parser.add_argument("work", nargs="+", choices=WORK)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    with TemporaryDirectory() as folder:
+        trees = Path(folder), CHECKOUT
+        export(arguments.revision, trees[0])
+        for tree in trees:  # so that neither side pays for compiling its modules
+            cost(tree, WORK["cold"])
+        for name in arguments.work:
+            rounds = [[cost(tree, WORK[name]) for tree in trees] for _ in range(arguments.rounds)]
+            ratio = statistics.median(now.seconds / then.seconds for then, now in rounds)
+            then, now = map(min, zip(*rounds))
+            print(f"{name}: {ratio:.2f} times {arguments.revision}; {now}, against {then}")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cold, ops, share, workers, whole, reports)}
-    for name in sys.argv[1:] or parts:
-        print(parts[name](), flush=True)
+    main()
