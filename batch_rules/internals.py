@@ -60,9 +60,11 @@ _TRACING_MODES = [getattr(_TorchDispatchModeKey, name) for name in ("FAKE", "PRO
 
 def can_read_values() -> bool:
     """Not under a tracer, whose tensors stand for others, nor while writes are pending."""
-    if _len_torch_dispatch_stack() and any(map(_get_dispatch_mode, _TRACING_MODES)):
-        return False
-    return _Transform.Functionalize not in _transforms()
+    return not is_tracing() and _Transform.Functionalize not in _transforms()
+
+
+def is_tracing() -> bool:
+    return _len_torch_dispatch_stack() > 0 and any(map(_get_dispatch_mode, _TRACING_MODES))
 
 
 def _transforms() -> list[Any]:
@@ -175,7 +177,7 @@ def peel(tensor: Tensor) -> tuple[Tensor, list[int]]:
     return tensor, dims
 
 
-def _layers(tensor: Tensor) -> Iterator[Tensor]:
+def layers_of(tensor: Tensor) -> Iterator[Tensor]:
     """The tensor, and each that it wraps."""
     yield tensor
     while _functorch.is_functorch_wrapped_tensor(tensor):
@@ -196,12 +198,12 @@ def lacks_memory(tensor: Tensor) -> bool:
 
 
 def is_batched_at(tensor: Tensor, level: int) -> bool:
-    return any(is_batched(x) and _functorch.maybe_get_level(x) == level for x in _layers(tensor))
+    return any(is_batched(x) and _functorch.maybe_get_level(x) == level for x in layers_of(tensor))
 
 
 def lane_levels(tensor: Tensor) -> set[int]:
     """The levels of the vmaps that batch it."""
-    return {_functorch.maybe_get_level(x) for x in _layers(tensor) if is_batched(x)}
+    return {_functorch.maybe_get_level(x) for x in layers_of(tensor) if is_batched(x)}
 
 
 def lane_count(*tensors: Tensor) -> int:
@@ -217,7 +219,7 @@ def as_list(tensor: Tensor) -> Any:
 
 def is_tracked_at_any_level(tensor: Tensor) -> bool:
     """`requires_grad` speaks for the outermost wrapper alone."""
-    return torch.is_grad_enabled() and any(x.requires_grad for x in _layers(tensor))
+    return torch.is_grad_enabled() and any(x.requires_grad for x in layers_of(tensor))
 
 
 def is_tracked(*values: Any) -> bool:
@@ -228,7 +230,7 @@ def is_tracked(*values: Any) -> bool:
 
 def is_tracked_outside(tensor: Tensor, level: int) -> bool:
     """Whether plain autograd, or a transform around this level, follows the tensor."""
-    return any(x.requires_grad and _functorch.maybe_get_level(x) < level for x in _layers(tensor))
+    return any(x.requires_grad and _functorch.maybe_get_level(x) < level for x in layers_of(tensor))
 
 
 def holds(condition: Callable[[], Tensor]) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from itertools import zip_longest
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -103,7 +103,7 @@ def _cast(output: Any, dtypes: Dtypes) -> Any:
         return output if output.dtype is dtypes[0] else output.to(dtypes[0])
     if not isinstance(output, tuple):
         return output
-    pairs = zip_longest(output, dtypes)  # for a list, or under a tracer, there is only one dtype
+    pairs = zip(output, chain(dtypes, repeat(None)))  # a list, or a tracer, gives one dtype
     return tuple(_cast(y, (dtype,)) if dtype else y for y, dtype in pairs)
 
 

@@ -7,7 +7,7 @@ other lanes' data: a rule checks those itself, or calls kernels that do.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -49,8 +49,7 @@ class Probe:
             lane = internals.tree_map_only(Tensor, _first_lane, list(values))
             for i in self._written:
                 lane[i] = None if lane[i] is None else lane[i].clone()
-            devices = {x.device for x in lane if isinstance(x, Tensor) and x.is_cuda}
-            with torch.random.fork_rng(devices) if self._draws else nullcontext():
+            with _keeping_generators(lane) if self._draws else nullcontext():
                 return _dtypes_of(self._eager(*lane))
 
     def _try_without_data(self, values: Sequence[Any]) -> Dtypes:
@@ -72,6 +71,11 @@ class Probe:
 
 class _NoLane(Exception):
     pass
+
+
+def _keeping_generators(values: Sequence[Any]) -> AbstractContextManager[None]:
+    devices = {x.device for x in values if isinstance(x, Tensor) and not (x.is_cpu or x.is_meta)}
+    return torch.random.fork_rng(devices, device_type=next((d.type for d in devices), "cpu"))
 
 
 def _dtypes_of(output: Any) -> Dtypes:

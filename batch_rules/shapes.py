@@ -12,13 +12,19 @@ from batch_rules.calling import Convention
 from batch_rules.registry import overload
 
 aten = torch.ops.aten
-NONE, MEAN, SUM = range(3)  # reductions, as aten numbers them
+NONE, MEAN = 0, 1  # reductions, as aten numbers them
 
 
 def eager(name: str) -> Callable[..., Any]:
     """The overload, as a function that takes its arguments as a rule does."""
     op = overload(name)
     return partial(Convention(op).call, op)
+
+
+def in_its_parts(name: str) -> Callable[..., Any]:
+    """As `eager`, but it runs the kernel that defines a composite op in terms of others."""
+    op = overload(name)
+    return partial(Convention(op).call, partial(internals.run_composite, op))
 
 
 def fold(batch: Tensor) -> Tensor:

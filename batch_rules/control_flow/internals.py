@@ -14,8 +14,6 @@ try:
         DisableTorchFunction,
         _DisableFuncTorch,
         _functorch,
-        _get_dispatch_mode,
-        _TorchDispatchModeKey,
     )
     from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
@@ -28,7 +26,7 @@ except (ImportError, AttributeError) as error:
 
 unobserved = DisableTorchFunction
 untransformed = _DisableFuncTorch
-_TRACING_MODES = [getattr(_TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
+is_tracing = internals.is_tracing
 
 
 @contextmanager
@@ -42,12 +40,6 @@ def flat_vmap(*args: Any) -> Any:
     """`torch.vmap` on checked arguments. The rules replace it while they are on."""
     internals.vmap_module.lazy_load_decompositions()
     return internals.vmap_module._flat_vmap(*args)
-
-
-def is_tracing() -> bool:
-    return bool(torch._C._len_torch_dispatch_stack()) and any(
-        map(_get_dispatch_mode, _TRACING_MODES)
-    )
 
 
 def batch_levels(tensor: Tensor) -> list[int]:

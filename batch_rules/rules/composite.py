@@ -1,16 +1,15 @@
 """Ops that torch defines in terms of others, but does not let vmap see through."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from batch_rules import internals
-from batch_rules.calling import Convention
 from batch_rules.conditions import has_lanes, is_large
-from batch_rules.registry import decomposes, overload, precedes
+from batch_rules.registry import decomposes, precedes
+from batch_rules.shapes import in_its_parts
 
 _NAMES = """
     _upsample_nearest_exact1d.vec _upsample_nearest_exact2d.vec _upsample_nearest_exact3d.vec
@@ -24,8 +23,7 @@ _REDUCING = "kl_div margin_ranking_loss nanquantile.scalar quantile.scalar tripl
 
 
 def by_its_parts(name: str, **options: Any) -> None:
-    op = overload(name)
-    decomposes(name, **options)(partial(Convention(op).call, partial(internals.run_composite, op)))
+    decomposes(name, **options)(in_its_parts(name))
 
 
 def _has_valid_quantiles(x: Tensor, q: Tensor, *_: Any) -> bool:

@@ -1,16 +1,14 @@
 """In-place ops that torch leaves to its loop, though their out-of-place form has a rule."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from batch_rules import internals
-from batch_rules.calling import Convention
 from batch_rules.conditions import is_differentiated, is_large
-from batch_rules.registry import batches, decomposes, overload
-from batch_rules.shapes import aligned, as_rows, aten, eager, shifted
+from batch_rules.registry import batches, decomposes
+from batch_rules.shapes import aligned, as_rows, aten, eager, in_its_parts, shifted
 
 _COMPARISONS = [
     f"{op}_.{of}" for op in ("eq", "ne", "lt", "le", "gt", "ge") for of in ("Scalar", "Tensor")
@@ -59,11 +57,6 @@ def pointwise(name: str) -> None:
         return op(*aligned(x, *args))
 
 
-def alias(name: str) -> None:
-    op = overload(name)
-    decomposes(name)(partial(Convention(op).call, partial(internals.run_composite, op)))
-
-
 def by_a_copy(name: str) -> None:
     """A large lane is written where it lies, since the op may touch only a small part of it."""
     op = eager(name.replace("_.", ".").removesuffix("_"))
@@ -77,7 +70,7 @@ def by_a_copy(name: str) -> None:
 for _name in _POINTWISE.split() + _COMPARISONS:
     pointwise(f"aten::{_name}")
 for _name in _ALIASES.split():
-    alias(f"aten::{_name}")
+    decomposes(f"aten::{_name}")(in_its_parts(f"aten::{_name}"))
 for _name in _BY_A_COPY.split():
     by_a_copy(f"aten::{_name}")
 

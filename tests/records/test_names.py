@@ -6,9 +6,8 @@ import pytest
 
 from vmap_conformance.errors import UsageError
 from vmap_conformance.records.names import SHIPPED_INDEX, shipped_index
-from vmap_conformance.records.options import select
 from vmap_conformance.records.result import Status
-from vmap_conformance.records.selection import select_ops
+from vmap_conformance.records.selection import select, select_ops
 from vmap_conformance.records.store import SHIPPED, Store
 from vmap_conformance.records.target import Target
 

@@ -64,7 +64,7 @@ def is_worse(ours, stock):
     if stock is Status.UNTESTED:  # which says nothing of stock torch
         return False
     if ours is Status.UNTESTED:
-        return stock in (Status.PASS, Status.FALLBACK)
+        return stock.works
     return ours.severity > stock.severity
 
 

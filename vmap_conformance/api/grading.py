@@ -12,8 +12,6 @@ from vmap_conformance.records.check_names import LATER_CHECKS
 from vmap_conformance.records.result import Result, Status
 from vmap_conformance.text import printable
 
-_WORKS = (Status.PASS, Status.FALLBACK)
-
 
 def grade(
     evaluator: SizedEvaluator,
@@ -62,10 +60,10 @@ def _fails_on_the_plain_call(result: Result, tally: Tally) -> str:
     plain = plain or [(result.status, result.detail or result.reason)]
     status, detail = max(plain, key=lambda pair: pair[0].severity)
     if status is Status.UNTESTED and any(
-        case.focus and part in _WORKS for case, part, _ in tally.on_own_samples
+        case.focus and part.works for case, part, _ in tally.on_own_samples
     ):
         return ""  # one entry spoiled the whole, but a closer look compared the others
-    return "" if status in _WORKS else f"it is required, and the plain call is {status}: {detail}"
+    return "" if status.works else f"it is required, and the plain call is {status}: {detail}"
 
 
 def _refuses_every_layout(tally: Tally) -> str:

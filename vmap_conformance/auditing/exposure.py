@@ -5,12 +5,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from vmap_conformance.auditing.conditions import Use, could_meet
 from vmap_conformance.blame.record import installed_target, recorded, recorded_name
 from vmap_conformance.internals.levels import active_levels, unwrapped
-from vmap_conformance.internals.pytree import tree_leaves
+from vmap_conformance.internals.pytree import tensors_in
 from vmap_conformance.records.check_names import steps_of
 from vmap_conformance.records.result import Status, Verdict
 
@@ -45,7 +44,7 @@ def faults_within_reach(
 
 def _use(function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Use:
     levels = active_levels()
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    tensors = tensors_in((args, kwargs))
     operands = [unwrapped(tensor, levels) for tensor in tensors]
     is_tracked = any(operand.is_tracked for operand in operands)
     sizes = {n: 0 if not x.values.numel() else 1 for x in operands for n in x.batch_dims}

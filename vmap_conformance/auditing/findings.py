@@ -17,9 +17,7 @@ from vmap_conformance.text import plural, printable
 class Findings:
     vmap_calls: int = 0
     fallbacks: Counter[tuple[str, str]] = field(default_factory=Counter)  # by overload and site
-    faulty_ops: dict[str, Counter[str]] = field(
-        default_factory=dict
-    )  # watched calls by op and site
+    faulty_ops: dict[str, Counter[str]] = field(default_factory=dict)  # calls, by op and site
     verified: int | None = None  # calls of transforms that were compared; None if not asked to
     disagreements: dict[str, str] = field(default_factory=dict)  # the first at each site
     unverified: list[str] = field(default_factory=list)  # sites at which nothing could be compared

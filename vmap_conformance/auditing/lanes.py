@@ -10,7 +10,7 @@ from vmap_conformance.auditing.repeating import Repeater, rough_tolerance
 from vmap_conformance.errors import one_line
 from vmap_conformance.internals.call_watch import watching_calls
 from vmap_conformance.internals.hooks import VmapCall
-from vmap_conformance.internals.pytree import tree_leaves
+from vmap_conformance.internals.pytree import tensors_in
 from vmap_conformance.judge.compare import Tolerance, difference, entries, widened
 from vmap_conformance.judge.nearby import nearby
 from vmap_conformance.ops.seeding import generator_from, rng_state
@@ -47,7 +47,7 @@ def recompute(call: VmapCall, choice: Choice) -> Lane:
     device = next(str(leaf.device) for leaf in leaves if isinstance(leaf, Tensor))
     before = rng_state(device)
     try:
-        outputs = _tensors(call.call_on(leaves))
+        outputs = tensors_in(call.call_on(leaves))
     except Exception as error:
         return Lane(error=one_line(error))
     if not all(map(torch.equal, before, rng_state(device))):
@@ -74,7 +74,7 @@ def with_precision(call: VmapCall, choice: Choice, found: Lane) -> Lane:
 
     def on_call(function: Any, args: Any, kwargs: Any, carry_on: Callable[[], Any]) -> Any:
         output = carry_on()
-        dtypes.update(y.dtype for y in _tensors(output) if y.element_size() == 2)
+        dtypes.update(y.dtype for y in tensors_in(output) if y.element_size() == 2)
         return output
 
     with watching_calls(on_call):
@@ -89,7 +89,7 @@ def is_ill_conditioned(call: VmapCall, output: Any, choice: Choice, found: Lane)
         return False
     gap = (entries([got for got, _ in pairs]) - entries([want for _, want in pairs])).abs()
     leaves = _arguments(call, choice)
-    tensors = _tensors(leaves)
+    tensors = tensors_in(leaves)
     size = _NUDGE_IN_EPS * torch.finfo(coarsest(x.dtype for x in tensors)).eps
 
     def on(values: Sequence[Tensor]) -> Any:
@@ -97,15 +97,17 @@ def is_ill_conditioned(call: VmapCall, output: Any, choice: Choice, found: Lane)
         return call.call_on([next(pending) if isinstance(x, Tensor) else x for x in leaves])
 
     run: Callable[[Sequence[Tensor]], Any] = Repeater(on)
-    here = entries(_tensors(run(tensors)))
-    moves = (entries(_tensors(run(xs))) - here for xs in nearby(tensors, lambda _, x: size * x, 4))
+    here = entries(tensors_in(run(tensors)))
+    moves = (
+        entries(tensors_in(run(xs))) - here for xs in nearby(tensors, lambda _, x: size * x, 4)
+    )
     return float(gap.nan_to_num(0, torch.inf).max()) <= _MARGIN * max(map(largest, moves)) > 0
 
 
 def _pairs(
     call: VmapCall, output: Any, choice: Choice, found: Lane
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
-    sides = zip(_tensors(output), call.out_dims_of(output), found.outputs or ())
+    sides = zip(tensors_in(output), call.out_dims_of(output), found.outputs or ())
     for number, (batch, dim, want) in enumerate(sides):
         got = _chosen(batch.detach(), dim, choice).cpu()
         if isinstance(choice, Tensor) and got.shape == want.shape and is_inexact(got):
@@ -124,7 +126,3 @@ def _chosen(batch: Any, dim: int | None, choice: Choice) -> Any:
         return lane(batch, dim, 0, copy=True)
     wide = batch.to(torch.promote_types(batch.dtype, torch.float32))
     return torch.tensordot(wide, choice.to(wide), ([dim], [0])).to(batch.dtype)
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

@@ -17,7 +17,7 @@ from vmap_conformance.blame.place import frames_below, is_made_by_a_transform, n
 from vmap_conformance.internals.call_watch import watching_calls
 from vmap_conformance.internals.hooks import DerivativeCall
 from vmap_conformance.internals.levels import active_levels, unwrapped
-from vmap_conformance.internals.pytree import tree_leaves
+from vmap_conformance.internals.pytree import tensors_in
 from vmap_conformance.judge.compare import are_equal, widened
 from vmap_conformance.ops.seeding import generator_from
 from vmap_conformance.ops.tensors import in_double, is_hermitian, is_inexact, largest
@@ -206,8 +206,7 @@ class _Point:
 
         def on_call(function: Any, args: Any, kwargs: Any, carry_on: Callable[[], Any]) -> Any:
             name, levels = name_of(function).rpartition(".")[2], active_levels()
-            tensors = (x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor))
-            if any(unwrapped(x, levels).is_tracked for x in tensors):
+            if any(unwrapped(x, levels).is_tracked for x in tensors_in((args, kwargs))):
                 is_stopper = name in _STOPPERS and not is_made_by_a_transform(frames_below())
                 if is_stopper or is_surrogate(function, args):
                     stops.add("both")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vmap_conformance.internals.hooks import outside_transforms
 from vmap_conformance.internals.levels import Unwrapped, active_levels, unwrapped
-from vmap_conformance.internals.pytree import tree_leaves
+from vmap_conformance.internals.pytree import tensors_in
 from vmap_conformance.ops.seeding import preserved_rng
 from vmap_conformance.ops.tensors import in_double, is_inexact
 
@@ -62,4 +62,4 @@ def _first_lane(operand: Unwrapped) -> Tensor:
 
 
 def _inexact(tree: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(tree) if isinstance(x, Tensor) and is_inexact(x)]
+    return [x for x in tensors_in(tree) if is_inexact(x)]

@@ -45,7 +45,6 @@ _FOR_OWN_FUNCTIONS = {
     "no-rule": "set `generate_vmap_rule = True` on the autograd.Function, or write its `vmap`",
     "no-forward-ad": "give the autograd.Function a `jvp` staticmethod",
 }
-_WORKS = (Status.PASS, Status.FALLBACK)
 
 
 class _FollowingApi:
@@ -122,7 +121,7 @@ def tried_remedies(evaluator: Evaluator, check: str, case: Case, before: Ruling)
         vectorised = _FOLLOWS if "data-dependent" in after.codes else _WORKS_TOO
         with evaluator.trying(check, api=following) as try_case:
             followed = try_case(case)[1]
-        if followed.status in _WORKS or "data-dependent" in after.codes:
+        if followed.status.works or "data-dependent" in after.codes:
             after, name = followed, "batch_rules.vmap"
             remedy = _RUNS_APART if following.ran_lanes_apart else vectorised
     if after.status is Status.UNTESTED or (after.status, after.codes) == (
@@ -133,9 +132,9 @@ def tried_remedies(evaluator: Evaluator, check: str, case: Case, before: Ruling)
     left = f"{after.status} {' '.join(sorted(after.codes))}"
     if after.status is Status.PASS:
         yield remedy
-    elif after.status in _WORKS and before.status not in _WORKS:
+    elif after.status.works and not before.status.works:
         yield f"{remedy}; a {left} remains"
-    elif after.status in _WORKS and (gone := before.codes - after.codes):
+    elif after.status.works and (gone := before.codes - after.codes):
         yield f"batch_rules has a rule for {' '.join(sorted(gone))} (tried); a {left} remains"
     elif not after.status.is_fault and after.detail != before.detail:
         yield f"{name} is not enough (tried): with it the case is {left}: {after.detail}"

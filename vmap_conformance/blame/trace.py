@@ -28,7 +28,7 @@ from vmap_conformance.internals.levels import (
     backward_nodes,
     unwrapped,
 )
-from vmap_conformance.internals.pytree import tree_leaves
+from vmap_conformance.internals.pytree import tensors_in
 from vmap_conformance.samples.template import Template
 
 Key = tuple[Place, int]  # a place, and how often the run has come to it before
@@ -51,8 +51,7 @@ class Call:
 
 
 def results_of(function: Any, args: tuple[Any, ...], output: Any) -> list[Tensor]:
-    output = args[0] if function is Tensor.__setitem__ else output
-    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+    return tensors_in(args[0] if function is Tensor.__setitem__ else output)
 
 
 class Keys:

@@ -31,7 +31,7 @@ class Case:
     wrt: tuple[int, ...] = ()
     projected: bool = False  # differentiate along a few random directions only
     shared_vectors: bool = False  # one tangent or cotangent for all lanes
-    unbent: bool = False  # leave the outputs as they are, where the stack would bend them
+    straight: bool = False  # leave the outputs as they are, where the stack would bend them
     autocast: bool = False
     randomness: str | None = None
     focus: Focus | None = None

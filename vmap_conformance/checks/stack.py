@@ -46,7 +46,7 @@ class Stack:
         return "vmap" in self.names[first:]
 
     @property
-    def is_curved(self) -> bool:
+    def bends_outputs(self) -> bool:
         """Whether to bend the op's outputs, so that its backward is differentiated in turn.
 
         The stacks of two Jacobians do without: they ask for the Hessian of the op itself.
@@ -203,7 +203,7 @@ class _Builder:
             self._move_along_directions()
         if not case.sample.has_finite_outputs:
             self._wrap(Step.shared(forms.finite_part))
-        if self._stack.is_curved and not case.unbent:
+        if self._stack.bends_outputs and not case.straight:
             if widest_float(case.sample.op.device) is not torch.float64:
                 self._wrap(Step.shared(forms.as_vectors))
             self._wrap(Step.shared(forms.curved, scale=case.output_scale or 1.0))

@@ -4,15 +4,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cache
 from math import inf, prod
-from typing import Any
-
-from torch import Tensor
 
 from vmap_conformance.batching.layout import Layout
 from vmap_conformance.checks.case import Case
 from vmap_conformance.checks.stack import Stack
 from vmap_conformance.internals.dispatch import KernelCall
-from vmap_conformance.internals.pytree import tree_leaves
+from vmap_conformance.internals.pytree import tensors_in
 from vmap_conformance.samples.sample import Sample
 
 # Work is counted in elements read or written. A kernel costs as much again just to call.
@@ -33,7 +30,7 @@ def work_of(sample: Sample) -> int:
 
 
 def _work_of_kernel(call: KernelCall) -> int:
-    operands, results = _tensors((call.args, call.kwargs)), _tensors(call.output)
+    operands, results = tensors_in((call.args, call.kwargs)), tensors_in(call.output)
     if getattr(call.kernel, "is_view", False):
         return _PER_KERNEL
     name, products = str(call.kernel), 0
@@ -43,10 +40,6 @@ def _work_of_kernel(call: KernelCall) -> int:
         products = results[0].numel() * prod(operands[1].shape[1:])
     elements = sum(tensor.numel() for tensor in (*operands, *results))
     return _PER_KERNEL + elements + products // _PRODUCTS_PER_ELEMENT
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 class Budget:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vmap_conformance.ops.seeding import generator_from
-from vmap_conformance.ops.tensors import is_finite, is_inexact
+from vmap_conformance.ops.tensors import is_inexact
 from vmap_conformance.samples.derived import Derivation, arguments_of
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.sample import Sample
@@ -95,20 +95,9 @@ def _with_distinct_lanes(sample: Sample, generator: torch.Generator) -> Sample:
         tuple(varied(x) if i in state else x for i, x in enumerate(lane))
         for lane in sample.lanes[1:]
     ]
-    if state and _runs_alike(sample, others):
+    if state and sample.runs_alike_on(others):
         sample = replace(sample, lanes=(sample.tensors, *others))
     return with_distinct_lanes(sample, generator)
-
-
-def _runs_alike(sample: Sample, lanes: Iterable[tuple[Tensor, ...]]) -> bool:
-    def outline(outputs: Iterable[Tensor]) -> list[tuple[torch.Size, bool]]:
-        return [(output.shape, is_finite(output)) for output in outputs]
-
-    try:
-        wanted = outline(sample.eager.outputs)
-        return all(outline(sample.try_eagerly(lane).outputs) == wanted for lane in lanes)
-    except Exception:
-        return False
 
 
 def _smaller(sample: Sample) -> list[Sample]:
@@ -122,7 +111,7 @@ def _smaller(sample: Sample) -> list[Sample]:
         cut = sample.map_tensors("size", "cut down", _cutting(dims, size), arguments)
         if 2 * size_of(cut) > size_of(sample) or cut.eager.fails:
             continue
-        if cut.has_finite_outputs >= sample.has_finite_outputs and _runs_alike(cut, cut.lanes[1:]):
+        if cut.has_finite_outputs >= sample.has_finite_outputs and cut.runs_alike_on(cut.lanes[1:]):
             return [replace(cut, key=f"{sample.key}/cut")]
     return []
 

@@ -14,7 +14,6 @@ from vmap_conformance.evaluation.evaluator import TryCase
 from vmap_conformance.judge.ruling import Ruling
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.tensors import identical
-from vmap_conformance.records.result import Status
 from vmap_conformance.samples import derived
 from vmap_conformance.samples.differentiable import for_derivatives
 from vmap_conformance.samples.sample import Sample
@@ -43,8 +42,7 @@ def passing_neighbours(case: Case, try_case: TryCase) -> list[str]:
     """Each single change that makes the case pass, such as `in_dims=0`."""
     variations = dict(_neighbours(case))
     rulings = {change: try_case(other)[1] for change, other in variations.items()}
-    passes = (Status.PASS, Status.FALLBACK)
-    return [change for change, o in rulings.items() if o.status in passes and not o.trivial]
+    return [change for change, o in rulings.items() if o.status.works and not o.trivial]
 
 
 def _simpler(case: Case, may_be_whole: bool) -> Iterator[Case]:

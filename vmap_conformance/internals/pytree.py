@@ -13,6 +13,7 @@ __all__ = [
     "deep_leaves",
     "deep_map",
     "same_structure",
+    "tensors_in",
     "tree_flatten",
     "tree_leaves",
     "tree_map",
@@ -27,6 +28,10 @@ def tree_leaves(tree: Any) -> list[Any]:
     if type(tree) in (tuple, list):
         return [leaf for branch in tree for leaf in tree_leaves(branch)]
     return _pytree.tree_leaves(tree)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:

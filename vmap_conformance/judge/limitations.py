@@ -39,7 +39,7 @@ def attribute(ruling: Ruling, trial: Trial, retry: Callable[[Case], Ruling]) -> 
             return _named(ruling, case, "unbatched-output", _UNBATCHED_OUTPUT)
     if ruling.status is Status.WRONG and _is_the_loop_wrong(ruling, trial, retry):
         return no_verdict("autograd-is-wrong")
-    if _may_have_aliased(ruling, trial) and not retry(replace(case, unbent=True)).status.is_fault:
+    if _may_have_aliased(ruling, trial) and not retry(replace(case, straight=True)).status.is_fault:
         return no_verdict("not-smooth")
     if ruling.status is Status.ERROR and (error := _error_of_compiling_the_bare_op(trial)):
         return shortfall(
@@ -52,7 +52,7 @@ def attribute(ruling: Ruling, trial: Trial, retry: Callable[[Case], Ruling]) -> 
     crosses_modes = trial.uses_forward_mode and trial.promise is Promise.DERIVATIVE
     if crosses_modes and ruling.status is Status.WRONG:
         return _named(ruling, case, "custom-op-zero-tangent", _NO_FORWARD_MODE)
-    if trial.uses_forward_mode and ruling.status in (Status.PASS, Status.FALLBACK):
+    if trial.uses_forward_mode and ruling.status.works:
         # The loop's tangents are zero as well, and that agreement is worth nothing.
         return _named(Ruling(Status.UNSUPPORTED), case, "custom-op-zero-tangent", _NO_FORWARD_MODE)
     return ruling
@@ -63,7 +63,7 @@ def _may_have_aliased(ruling: Ruling, trial: Trial) -> bool:
 
     The derivative is then far larger than the outputs themselves.
     """
-    if ruling.codes != {"derivative"} or not trial.case.layouts or trial.case.unbent:
+    if ruling.codes != {"derivative"} or not trial.case.layouts or trial.case.straight:
         return False
     return largest(entries(ruling.got)) > _FAR_LARGER * trial.case.output_scale > 0
 
@@ -73,7 +73,7 @@ def _is_the_loop_wrong(ruling: Ruling, trial: Trial, retry: Callable[[Case], Rul
     if trial.promise is not Promise.EQUALS or not trial.order or ruling.codes != {"values"}:
         return False
     projected = retry(replace(trial.case, projected=True))
-    if projected.status not in (Status.PASS, Status.FALLBACK):
+    if not projected.status.works:
         return False
     if "nan-spread" in projected.excused:
         return bool(entries(ruling.got).isfinite().all() and entries(ruling.want).isnan().any())

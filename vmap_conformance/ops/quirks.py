@@ -1,4 +1,4 @@
-"""How particular ops must be treated. No other module branches on an op's name."""
+"""How particular ops must be treated. No other part of the sweep branches on an op's name."""
 
 from enum import Flag, auto
 from fnmatch import fnmatchcase

@@ -31,10 +31,8 @@ class Surroundings:
     def __init__(self) -> None:
         self._tensors: dict[int, tuple[Tensor, Tensor]] = {}  # each with a copy of its values
         self._generators: dict[int, tuple[Generator, Tensor]] = {}  # each with its state
+        self._foreign: dict[int, tuple[Any, Any]] = {}  # the same for NumPy's generators
         self._containers: dict[int, tuple[Any, Any]] = {}  # each with a shallow copy
-        self._foreign: dict[
-            int, tuple[Any, Any]
-        ] = {}  # NumPy's bit generators, each with its state
         self._made: dict[int, Tensor] = {}  # by the call itself, or given to it
 
     def __enter__(self) -> "Surroundings":

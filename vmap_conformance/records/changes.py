@@ -34,7 +34,7 @@ class Change(NamedTuple):
         before, after = self.before.status, self.after.status
         if after is Status.UNTESTED and before is not after:
             # Comparing nothing mends nothing.
-            return Kind.REGRESSION if before in (Status.PASS, Status.FALLBACK) else Kind.OTHER
+            return Kind.REGRESSION if before.works else Kind.OTHER
         if before is Status.UNTESTED and not after.is_fault:
             return Kind.OTHER
         if before is after:

@@ -4,7 +4,6 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from fnmatch import fnmatchcase
 
 from vmap_conformance.errors import UsageError, unknown
 from vmap_conformance.records.check_names import in_order, select_checks
@@ -96,18 +95,3 @@ class Options:
 
 def _in_any_order(patterns: str | None) -> str:
     return ",".join(sorted({word.strip() for word in (patterns or "").split(",")} - {""}))
-
-
-def select(kind: str, patterns: str | None, known: Sequence[str]) -> list[str]:
-    """The members of `known` that a comma-separated list of names and globs picks."""
-    if patterns is None:
-        return list(known)
-    chosen: set[str] = set()
-    for pattern in filter(None, map(str.strip, patterns.split(","))):
-        matches = [pattern] if pattern in known else [n for n in known if fnmatchcase(n, pattern)]
-        if not matches:
-            raise unknown(kind, pattern, known)
-        chosen.update(matches)
-    if not chosen:
-        raise UsageError(f"the selection {patterns!r} names no {kind}")
-    return [name for name in known if name in chosen]

@@ -28,6 +28,11 @@ class Status(StrEnum):
     def is_fault(self) -> bool:
         return self.severity >= Status.ERROR.severity
 
+    @property
+    def works(self) -> bool:
+        """Whether the result is right, if perhaps slow."""
+        return self in (Status.PASS, Status.FALLBACK)
+
     def __repr__(self) -> str:
         return repr(self.value)
 

@@ -4,9 +4,8 @@ from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 
-from vmap_conformance.errors import UsageError
+from vmap_conformance.errors import UsageError, unknown
 from vmap_conformance.records.names import shipped_index
-from vmap_conformance.records.options import select
 from vmap_conformance.records.resolving import Resolver
 from vmap_conformance.records.spelling import is_glob
 
@@ -24,14 +23,29 @@ def select_ops(
     if patterns is not None:
         chosen = set()
         for word in _words(patterns, "op"):
-            globbed = [word] if word in known else [op for op in known if fnmatchcase(op, word)]
-            chosen.update(globbed or _ops_named(word, resolver()))
+            chosen.update(_matching(word, known) or _ops_named(word, resolver()))
     if reaching is not None:
         chosen &= set(_ops_reaching(reaching, known, resolver()))
         if not chosen:
             among = f" among {patterns!r}" if patterns else ""
             raise UsageError(f"no op{among} reaches {reaching}")
     return [op for op in known if op in chosen]
+
+
+def select(kind: str, patterns: str | None, known: Sequence[str]) -> list[str]:
+    """The members of `known` that a comma-separated list of names and globs picks."""
+    if patterns is None:
+        return list(known)
+    chosen: set[str] = set()
+    for word in _words(patterns, kind):
+        if not (matches := _matching(word, known)):
+            raise unknown(kind, word, known)
+        chosen.update(matches)
+    return [name for name in known if name in chosen]
+
+
+def _matching(word: str, known: Sequence[str]) -> list[str]:
+    return [word] if word in known else [name for name in known if fnmatchcase(name, word)]
 
 
 def _words(patterns: str, kind: str) -> list[str]:

@@ -12,9 +12,8 @@ from vmap_conformance.errors import UsageError
 from vmap_conformance.records.check_names import FIRST_CHECKS, in_groups, in_order, select_checks
 from vmap_conformance.records.findings import Finding, Findings
 from vmap_conformance.records.findings_file import shipped_findings
-from vmap_conformance.records.options import select
 from vmap_conformance.records.result import Status, Verdict
-from vmap_conformance.records.selection import select_ops
+from vmap_conformance.records.selection import select, select_ops
 from vmap_conformance.records.standings import Standing, standings
 from vmap_conformance.records.store import Store
 from vmap_conformance.records.target import Target

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vmap_conformance.internals.dispatch import KernelCall
-from vmap_conformance.internals.pytree import tree_leaves
+from vmap_conformance.internals.pytree import tensors_in
 from vmap_conformance.ops.tensors import is_inexact
 
 
@@ -36,8 +36,9 @@ def computed_in(
 
 
 def _inexact(tree: Any) -> list[Tensor]:
-    tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
-    return [t for t in tensors if is_inexact(t) and t.layout is torch.strided and t.numel()]
+    return [
+        t for t in tensors_in(tree) if is_inexact(t) and t.layout is torch.strided and t.numel()
+    ]
 
 
 def _memory(tensor: Tensor) -> int:

@@ -1,6 +1,6 @@
 """One unbatched call of an op, with different data for each lane."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +12,7 @@ from torch import Tensor
 from vmap_conformance.internals.autograd import write_count
 from vmap_conformance.internals.compiler import running_eagerly
 from vmap_conformance.internals.dispatch import KernelCall, KernelRecorder
-from vmap_conformance.internals.pytree import deep_leaves, tree_leaves
+from vmap_conformance.internals.pytree import deep_leaves, tensors_in
 from vmap_conformance.ops.device import watching_health
 from vmap_conformance.ops.op import Function, Op, dtype_name
 from vmap_conformance.ops.quirks import Trait
@@ -181,9 +181,21 @@ class Sample:
             ),
             draws=not all(map(torch.equal, before, rng_state(self.op.device, self.op.generators))),
             needs_tidying=0 < len(outputs) < len(leaves)
-            or len(outputs) != sum(isinstance(leaf, Tensor) for leaf in tree_leaves(returned))
+            or len(outputs) != len(tensors_in(returned))
             or any(output.layout is not torch.strided for output in outputs),
         )
+
+    def runs_alike_on(self, lanes: Iterable[Tensors]) -> bool:
+        """Whether the op gives results of the same shapes on these lanes, and no more NaNs."""
+
+        def outline(eager: Eager) -> list[tuple[torch.Size, bool]]:
+            return [(output.shape, is_finite(output)) for output in eager.outputs]
+
+        wanted = outline(self.eager)
+        try:
+            return all(outline(self.try_eagerly(lane)) == wanted for lane in lanes)
+        except Exception:
+            return False
 
     def call_plainly(self, *tensors: Tensor) -> Any:
         args, kwargs = self.template.fill(tensors)

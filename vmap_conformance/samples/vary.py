@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Generator, Tensor
 
-from vmap_conformance.ops.tensors import has_arithmetic, is_finite, is_hermitian, is_inexact
+from vmap_conformance.ops.tensors import has_arithmetic, is_hermitian, is_inexact
 from vmap_conformance.samples.sample import Sample
 from vmap_conformance.samples.template import Tensors
 
@@ -26,7 +26,8 @@ def with_distinct_lanes(sample: Sample, generator: Generator) -> Sample:
                 _put(lane, position, variation(tensor, generator).to(lane[position]))
                 for lane in lanes[1:]
             ]
-            if _accepts(sample, varied, f"{sample.label}, other values in tensor {position}"):
+            label = f"{sample.label}, other values in tensor {position}"
+            if sample.trail.announce_probe(label) and sample.runs_alike_on(varied):
                 lanes = (lanes[0], *varied)
                 break
     return replace(sample, lanes=lanes)
@@ -34,21 +35,6 @@ def with_distinct_lanes(sample: Sample, generator: Generator) -> Sample:
 
 def _put(lane: Tensors, position: int, tensor: Tensor) -> Tensors:
     return (*lane[:position], tensor, *lane[position + 1 :])
-
-
-def _accepts(sample: Sample, lanes: list[Tensors], label: str) -> bool:
-    """Whether the op gives results of the same shapes on these lanes, and no more NaNs."""
-
-    def outline(outputs: Tensors) -> list[tuple[torch.Size, bool]]:
-        return [(output.shape, is_finite(output)) for output in outputs]
-
-    wanted = outline(sample.eager.outputs)
-    if not sample.trail.announce_probe(label):
-        return False
-    try:
-        return all(outline(sample.try_eagerly(lane).outputs) == wanted for lane in lanes)
-    except Exception:
-        return False
 
 
 def _variations(tensor: Tensor) -> Iterator[Variation]:

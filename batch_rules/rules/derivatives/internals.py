@@ -10,13 +10,15 @@ from torch._C import _DisableAutocast, _functorch, _is_fwd_grad_enabled
 from torch.autograd import forward_ad
 from torch.masked import _ops as masked_ops
 
+from batch_rules.internals import layers_of
+
 without_autocast = _DisableAutocast
 MASKED_STD_OR_VAR = masked_ops, "_std_var"  # the module and the name of their common code
 
 
 def is_followed(*values: Any) -> bool:
     """Whether any derivative may be taken by one of these. False means that all are constants."""
-    layers = [layer for value in values if _is_inexact(value) for layer in _layers(value)]
+    layers = [layer for value in values if _is_inexact(value) for layer in layers_of(value)]
     if torch.is_grad_enabled() and any(layer.requires_grad for layer in layers):
         return True
     if not _is_fwd_grad_enabled():
@@ -33,12 +35,6 @@ def is_in_plain_forward_mode() -> bool:
 
 def _is_inexact(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
-
-
-def _layers(tensor: Tensor) -> Iterator[Tensor]:
-    yield tensor
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        yield (tensor := _functorch.get_unwrapped(tensor))
 
 
 def _forward_levels() -> list[int]:

@@ -10,15 +10,14 @@ from typing import Any
 from torch import Tensor
 
 from batch_rules import internals
-from batch_rules.calling import Convention
-from batch_rules.registry import overload, precedes
+from batch_rules.registry import precedes
 from batch_rules.rules.derivatives.internals import (
     is_followed,
     without_autocast,
     without_derivatives,
 )
 from batch_rules.rules.derivatives.orders import everywhere
-from batch_rules.shapes import eager
+from batch_rules.shapes import eager, in_its_parts
 
 Stock = Callable[..., Any]
 Condition = Callable[..., bool]
@@ -45,8 +44,7 @@ def take_apart(*names: str, when: Condition) -> None:
 
 
 def _run_parts(name: str, stock: Stock, *args: Any) -> Any:
-    op = overload(name)
-    return Convention(op).call(partial(internals.run_composite, op), *args)
+    return in_its_parts(name)(*args)
 
 
 def also_in_place(name: str, out_of_place: str, when: Condition) -> None:
