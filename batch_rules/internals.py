@@ -95,7 +95,7 @@ def vmap_depth() -> int:
 def finish_torchs_registrations() -> None:
     """The first vmap of a process registers decompositions, over any rule that is there."""
     with outside_modes():
-        torch.vmap(lambda x: x)(torch.zeros(1, device="cpu"))
+        vmap_module.lazy_load_decompositions()
 
 
 def registered_kernel(name: str, key: str) -> Any:

@@ -38,7 +38,6 @@ def on_plain_tensors() -> Iterator[None]:
 
 def flat_vmap(*args: Any) -> Any:
     """`torch.vmap` on checked arguments. The rules replace it while they are on."""
-    internals.vmap_module.lazy_load_decompositions()
     return internals.vmap_module._flat_vmap(*args)
 
 

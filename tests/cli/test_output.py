@@ -12,7 +12,7 @@ ODD_NAMES = """\
 from tests.fixtures.small_ops import OPS
 
 _, leaky, draw = next(entry for entry in OPS if entry[0] == "leaky")
-ODD = [(name, leaky, draw) for name in ("a|b", "a:b", "\\u6570")]
+ODD = [(name, leaky, draw) for name in ("a|b", "a:b", "\\u6570", "long" * 99)]
 """
 
 
@@ -22,6 +22,22 @@ def test_a_pipe_is_written_to_and_stays(cli, tmp_path):
         text = pool.submit(pipe.read_text)
         assert cli("table", "--ops", "abs", "-o", pipe)[0] == 0
     assert pipe.is_fifo() and "`abs`" in text.result()
+
+
+def test_a_descriptor_is_written_to_where_it_stands(shell):
+    command = subprocess.list2cmdline(shell.command("table", "--ops", "abs", "-o", "/dev/stdout"))
+    shell.run(["bash", "-c", f"(echo earlier; {command}; echo later) > out"])
+    text = (shell.folder / "out").read_text()
+    assert text.startswith("earlier\n# Status") and text.endswith("|\nlater\n")
+
+
+def test_a_log_may_be_a_pipe(shell):
+    os.mkfifo(pipe := shell.folder / "pipe")
+    with ThreadPoolExecutor() as pool:
+        text = pool.submit(pipe.read_text)
+        flags = ("--db", "tests.fixtures.small_ops:OPS", "--checks", "vmap", "-n", 0)
+        assert shell.cli("update", *flags, "--log", pipe).returncode == 0
+    assert len(text.result().splitlines()) == 4
 
 
 @pytest.mark.parametrize("unbuffered", ["", "1"])
@@ -36,4 +52,4 @@ def test_odd_names_get_a_script_each_and_reach_any_terminal(shell):
     (shell.folder / "odd.py").write_text(ODD_NAMES)
     done = shell.cli("explain", "*", "vmap", "--db", "odd:ODD", PYTHONIOENCODING="latin-1")
     assert (done.returncode, "\\u6570 under vmap: wrong" in done.stdout) == (0, True)
-    assert len(list(shell.folder.glob("repro_*.py"))) == 3
+    assert len(list(shell.folder.glob("repro_*.py"))) == 4

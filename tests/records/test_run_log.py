@@ -96,3 +96,35 @@ def test_a_partial_log_needs_the_flag(tmp_path, cli):
         assert (status, out, (tmp_path / "expected").exists()) == (2, "", False)
         assert "log is partial: it has 1 of 26 results" in err
         assert cli(*command, "--partial")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [({"total_ops": 4}, "differ in total ops"), ({"selected_ops": ["a", "b"]}, "both have a")],
+)
+def test_shards_of_different_lists_do_not_merge(tmp_path, fields, message):
+    first = write(tmp_path / "1", "a", shard="1/2", selected_ops=["a"])
+    with pytest.raises(UsageError, match=message):
+        run_log.merge([first, write(tmp_path / "2", "b", shard="2/2", **fields)])
+
+
+@pytest.mark.parametrize(
+    ("op", "skipped", "message"),
+    [("b", 0, "a second header"), ("b", 1, "did not select b"), ("a", 1, "another result for a")],
+)
+def test_lines_of_another_log_are_refused(tmp_path, op, skipped, message):
+    path = write(tmp_path / "log", "a", selected_ops=["a"])
+    other = write(tmp_path / "other", op, status=Status.WRONG).read_text().splitlines(True)
+    path.write_text(path.read_text() + "".join(other[skipped:]))
+    with pytest.raises(UsageError, match=f"log:3: .*{message}"):
+        run_log.read(path)
+
+
+def test_diff_tells_a_log_from_an_expect_file_by_its_content(tmp_path, cli):
+    write(tmp_path / "log.txt", "neg")
+    (tmp_path / "file.bak").write_text("format 1\n[neg]\nwrong: vmap\n")
+    status, out, _ = cli("diff", "log.txt", "file.bak")
+    assert (status, out) == (
+        1,
+        "Regressions (1)\n  neg vmap: pass -> wrong\n",
+    )

@@ -57,8 +57,24 @@ def test_only_a_complete_run_prunes(store):
     assert "mul" not in statuses(store)
 
 
-def test_a_rules_file_holds_only_what_differs(store):
-    store.update(run_of({"add": "pass", "mul": "pass"}, RULES))
+def test_a_partial_rules_file_claims_only_what_was_run(store):
+    assert len(store.update(run_of({"add": "pass"}, RULES))) == 1
+    assert statuses(store, RULES) == {"add": "pass"}
+
+
+def test_a_file_cut_within_an_op_is_partial(tmp_path):
+    store, path = Store(tmp_path), tmp_path / STOCK.path
+    path.parent.mkdir()
+    whole = (SHIPPED / STOCK.path).read_text()
+    path.write_text(whole[: whole.index("untested", 5000)])
+    assert store.is_partial(STOCK)
+
+
+def test_a_whole_rules_file_holds_only_what_differs(tmp_path):
+    store = Store(tmp_path)
+    for target, mul in [(STOCK, "wrong"), (RULES, "pass")]:
+        changes = store.update(run_of({"add": "pass", "mul": mul}, target, DEFAULT_CHECKS, 2))
+    assert {change.kind for change in changes} == {Kind.FIX}
     assert "[add]" not in (store.folder / RULES.path).read_text()
     assert statuses(store, RULES) == {"add": "pass", "mul": "pass"}
 

@@ -6,6 +6,7 @@ import pytest
 from expecttest import assert_expected_inline
 
 ROOT = Path(__file__).parents[2]
+ALONE = ("--expected", "expected")  # without the shipped targets
 FILES = {
     "torch-2.13/cpu-float64.txt": (
         "[__getitem__]\nwrong values: vmap\npass: grad\n[=a|<b>]\npass: vmap"
@@ -25,7 +26,7 @@ def expected(tmp_path):
 
 
 def test_markdown(cli):
-    out = cli("table", "--target", "torch-2.13", "--checks", "vmap")[1]
+    out = cli("table", *ALONE, "--target", "torch-2.13", "--checks", "vmap")[1]
     assert_expected_inline(
         out,
         r"""# Status of each op
@@ -108,7 +109,7 @@ Removed (1)
 
 
 def test_csv_holds_no_formula(cli):
-    rows = list(csv.DictReader(cli("table", "--format", "csv")[1].splitlines()))
+    rows = list(csv.DictReader(cli("table", *ALONE, "--format", "csv")[1].splitlines()))
     assert rows[0]["op"] == "'=a|<b>"
     assert rows[1]["note"] == "'=1 | </script>*x*"
 
@@ -126,7 +127,7 @@ def test_a_fault_of_torch_comes_with_its_finding(cli, tmp_path, own_ops):
 
 
 def test_a_filter_on_status_keeps_the_denominators(cli):
-    table = json.loads(cli("table", "--format", "json", "--status", "wrong")[1])
+    table = json.loads(cli("table", *ALONE, "--format", "json", "--status", "wrong")[1])
     assert [(row["op"], row["check"]) for row in table["results"]] == [("__getitem__", "vmap")]
     assert table["totals"]["torch-2.13/cpu-float64"]["vmap"] == {"wrong": 1, "pass": 1}
 

@@ -21,6 +21,8 @@ from vmap_conformance.records.selection import select_ops
 from vmap_conformance.records.store import Store
 from vmap_conformance.text import printable
 
+_MAX_NAME = 150  # of an op, in the name of a file
+
 
 @click.command()
 @click.argument("op")
@@ -69,13 +71,14 @@ def _script_name(key: Key, ops: Iterable[str]) -> str:
     """Where another op's script could get the same name, a checksum tells them apart."""
 
     def plain(op: str) -> str:
-        return re.sub(r"[^A-Za-z0-9_]", "_", op)
+        return re.sub(r"[^A-Za-z0-9_]", "_", op[:_MAX_NAME])
 
     stem = f"{plain(key.op)}_{key.check}"
     prefixes = (f"{plain(op)}_".lower() for op in ops if op != key.op)
     rests = {stem.lower().removeprefix(p) for p in prefixes if stem.lower().startswith(p)}
     is_shared = not rests.isdisjoint([key.check, *DEFAULT_CHECKS])
-    return f"repro_{stem}{f'_{zlib.crc32(key.op.encode()):08x}' * is_shared}.py"
+    checksum = f"_{zlib.crc32(key.op.encode()):08x}" * (is_shared or len(key.op) > _MAX_NAME)
+    return f"repro_{stem}{checksum}.py"
 
 
 @click.command()

@@ -44,9 +44,6 @@ def main(args: Sequence[str] | None = None) -> int:
         return _fail(str(error), error.exit_status)
     except click.Abort:
         return _fail("interrupted", _INTERRUPTED)
-    except BrokenPipeError:  # as in `table | head`
-        _discard_output()
-        return 0
     except Exception as error:
         if isinstance(error, OSError) and error.errno in _NO_ROOM:
             _discard_output()

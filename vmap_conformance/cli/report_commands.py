@@ -12,7 +12,7 @@ from vmap_conformance.cli.parameters import (
     partial_option,
 )
 from vmap_conformance.errors import UsageError, unknown
-from vmap_conformance.records import expect_file
+from vmap_conformance.records import expect_file, run_log
 from vmap_conformance.records.changes import Kind, changes_between, checks_covered
 from vmap_conformance.records.result import Verdicts
 from vmap_conformance.records.store import Store
@@ -92,12 +92,12 @@ def _side(name: str, store: Store, partial: bool) -> tuple[Verdicts, bool]:
     for path in paths:
         if not path.is_file():
             raise unknown("target or file", str(path), map(str, store.targets()))
-    if name.endswith(".txt") and len(paths) == 1:
+    if len(paths) == 1 and not run_log.seems_a_log(paths[0]):
         target = Target.parse(f"{paths[0].resolve().parent.name}/{paths[0].stem}")
         if target and target.rules:  # it holds only what differs from its neighbour
             return _side(str(target), Store.for_reports(paths[0].resolve().parents[1]), partial)
         file = expect_file.read(paths[0])
-        return file.verdicts, not file.is_partial
+        return file.verdicts, not (file.is_partial or file.seems_cut_off)
     run = merged_logs(paths, partial)
     return run.verdicts, run.existing_ops is not None
 

@@ -1,12 +1,17 @@
 """Writing files so that no failure leaves half of one."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from vmap_conformance.errors import UsageError
+
+_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr)|/(?:dev|proc/self)/fd/(\d+)")
+_STANDARD = {"stdout": 1, "stderr": 2}
 
 
 @contextmanager
@@ -20,11 +25,22 @@ def writing(what: object) -> Iterator[None]:
         raise UsageError(f"cannot write {what}: {error.strerror}") from None
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """A pipe or a device is written to, since replacing it would destroy it."""
+def open_stream(path: Path) -> TextIO | None:
+    """For a pipe, a device or an open descriptor, which replacing would destroy. Else None."""
     with writing(path):
+        if named := _DESCRIPTOR.fullmatch(str(path)):
+            descriptor = _STANDARD.get(named[1]) or int(named[2])
+            return open(os.dup(descriptor), "w", encoding="utf-8", newline="")
         if path.exists() and not path.is_file():
-            path.write_text(text, encoding="utf-8", newline="")
+            return path.open("w", encoding="utf-8", newline="")
+    return None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with writing(path):
+        if stream := open_stream(path):
+            with stream:
+                stream.write(text)
         else:
             _replace(path.resolve(), text)
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from vmap_conformance.errors import UsageError, unknown
-from vmap_conformance.records.check_names import in_order, require_check
+from vmap_conformance.records.check_names import FIRST_CHECKS, in_order, require_check
 from vmap_conformance.records.result import (
     Grid,
     Key,
@@ -36,6 +36,12 @@ class ExpectFile:
     def verdicts(self) -> Verdicts:
         return flattened(self.grid)
 
+    @property
+    def seems_cut_off(self) -> bool:
+        """Whether the last op alone lacks a check that every release has run."""
+        are_whole = [row.keys() >= {*FIRST_CHECKS} for row in self.grid.values()]
+        return len(are_whole) > 1 and all(are_whole[:-1]) and not are_whole[-1]
+
 
 def read(path: Path) -> ExpectFile:
     file = ExpectFile()
@@ -48,6 +54,8 @@ def read(path: Path) -> ExpectFile:
         elif line.heading is None:
             _require_known_format(line)
             has_format = True
+        elif line.text.lower().startswith("format "):
+            raise line.error("a second `format` line; expect files cannot be joined")
         elif has_format:
             _add_entry(file.grid.setdefault(line.heading, {}), line)
     if not has_format:

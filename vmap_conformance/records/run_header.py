@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from vmap_conformance.errors import UsageError
+from vmap_conformance.records.result import Key
 from vmap_conformance.records.target import Target
 from vmap_conformance.text import listed
 
@@ -67,6 +68,11 @@ class Header:
             for name, ours, theirs in pairs
             if ours != theirs and ((None not in (ours, theirs)) or name == "shard")
         )
+
+    def selects(self, key: Key) -> bool:
+        """True also where it does not say."""
+        pairs = (key.op, self.selected_ops), (key.check, self.checks)
+        return all(chosen is None or name in chosen for name, chosen in pairs)
 
     def planning(self, ops: Iterable[str], results: int, total_ops: int) -> "Header":
         return replace(self, selected_ops=sorted(ops), planned=results, total_ops=total_ops)

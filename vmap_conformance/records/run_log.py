@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 from vmap_conformance.errors import UsageError
 from vmap_conformance.records.atomic import write_atomically, writing
@@ -39,14 +40,22 @@ class Run:
         return ops if ops and is_whole and len(ops) == self.header.total_ops else None
 
 
+def as_lines(*records: Header | Result) -> str:
+    return "".join(json.dumps(record.to_json()) + "\n" for record in records)
+
+
 def start(path: Path, header: Header, results: Iterable[Result] = ()) -> None:
-    records = [header.to_json(), *(result.to_json() for result in results)]
-    write_atomically(path, "".join(json.dumps(record) + "\n" for record in records))
+    write_atomically(path, as_lines(header, *results))
 
 
 def append(path: Path, result: Result) -> None:
     with writing(path), path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(result.to_json()) + "\n")
+        file.write(as_lines(result))
+
+
+def seems_a_log(path: Path) -> bool:
+    """Rather than an expect file, whatever its name."""
+    return read_text(path, MAX_BYTES).lstrip().startswith("{")
 
 
 def read(path: Path) -> Run:
@@ -63,7 +72,7 @@ def read_if_begun(path: Path) -> Run | None:
 def _parse(path: Path, text: str) -> Run:
     """A last line that was cut short, as by a kill, is passed over."""
     lines = text.split("\n")
-    header, results = None, {}
+    header, results = None, dict[Key, Result]()
     for number, line in enumerate(lines, start=1):
         if not line.strip() or (number == len(lines) and not _is_json(line)):
             continue
@@ -71,8 +80,7 @@ def _parse(path: Path, text: str) -> Run:
             if header is None:
                 header = Header.from_json(json.loads(line))
             else:
-                result = Result.from_json(json.loads(line))
-                results[result.key] = result
+                _add_result(results, header, json.loads(line))
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             cause = f"no {error} field" if isinstance(error, KeyError) else error
             cause = "it is not JSON" if isinstance(error, json.JSONDecodeError) else cause
@@ -80,6 +88,18 @@ def _parse(path: Path, text: str) -> Run:
     if header is None:
         raise UsageError(f"{path}:1: not a run log: it has no header")
     return Run(header, results)
+
+
+def _add_result(results: dict[Key, Result], header: Header, fields: dict[str, Any]) -> None:
+    if "format" in fields:
+        raise ValueError("it is a second header; give the logs as separate files")
+    result = Result.from_json(fields)
+    earlier = results.get(result.key, result)
+    if header.planned is not None and not earlier.verdict.same_as(result.verdict):
+        raise ValueError(f"an earlier line has another result for {result.op} {result.check}")
+    if not header.selects(result.key):
+        raise ValueError(f"this run did not select {result.op} under {result.check}")
+    results[result.key] = result
 
 
 def merge(paths: Sequence[Path], partial: bool = False) -> Run:
@@ -102,6 +122,8 @@ def _require_one_sweep(path: Path, other_path: Path, header: Header, other: Head
     names = [*CONDITIONS]
     if 0 in (header.planned, other.planned):  # an empty shard met no list of ops
         names.remove("own_ops")
+    elif header.shard and other.shard:
+        names.append("total_ops")
     if header.shard and other.shard:
         names += SELECTION
         if parse_shard(header.shard)[1] != parse_shard(other.shard)[1]:
@@ -109,6 +131,11 @@ def _require_one_sweep(path: Path, other_path: Path, header: Header, other: Head
     if differences := header.differences(other, names):
         kind = "targets" if header.target != other.target else "runs"
         raise UsageError(f"mixed {kind}: {path} and {other_path} differ in {differences}")
+    shared = set(header.selected_ops or ()) & set(other.selected_ops or ())
+    if header.shard and other.shard and header.shard != other.shard and shared:
+        raise UsageError(
+            f"{path} and {other_path} are shards of different lists of ops: both have {min(shared)}"
+        )
 
 
 def _gaps(runs: dict[Path, Run]) -> Iterator[str]:

@@ -83,19 +83,22 @@ class Store:
         return flattened(self.grids([target])[target])
 
     def grids(self, targets: Sequence[Target]) -> dict[Target, Grid]:
-        """All verdicts of each target. Those with rules on lie over the stock ones."""
+        """All verdicts of each target. A whole file for the rules lies over the stock one."""
         needed = dict.fromkeys(each for target in targets for each in (target.stock, target))
-        files = {target: (self._read_file(target) or ExpectFile()).grid for target in needed}
+        files = {target: self._read_file(target) or ExpectFile() for target in needed}
 
-        def laid_over(stock: Grid, own: Grid) -> Grid:
+        def grid_of(target: Target) -> Grid:
+            stock, own = files[target.stock].grid, files[target].grid
+            if not target.rules or files[target].is_partial:
+                return own
             return stock | {op: stock.get(op, {}) | row for op, row in own.items()}
 
-        return {t: laid_over(files[t.stock], files[t]) if t.rules else files[t] for t in targets}
+        return {target: grid_of(target) for target in targets}
 
     def is_partial(self, target: Target) -> bool:
         """Whether some ops or checks were never run for it."""
         file = self._read_file(target)
-        return file is None or file.is_partial
+        return file is None or file.is_partial or file.seems_cut_off
 
     def _read_file(self, target: Target) -> ExpectFile | None:
         paths = (folder / target.path for folder in self.folders)
@@ -115,21 +118,20 @@ class Store:
         self.require_updatable(target)
         path = self.folder / target.path
         with nullcontext() if dry_run else _locked(path):
-            before = expect_file.respelled(self.read(target), {key.op for key in observed})
+            recorded = self.read(target) if self._read_file(target) else {}
+            before = expect_file.respelled(recorded, {key.op for key in observed})
             after = {
                 key: verdict
                 for key, verdict in (before | observed).items()
                 if existing_ops is None or key.op in existing_ops
             }
-            stock = self.read(target.stock) if target.rules else {}
+            is_partial = self.is_partial(target) and not _is_whole(after, run.header.total_ops)
+            stock = self.read(target.stock) if target.rules and not is_partial else {}
             own = {k: v for k, v in after.items() if not v.same_as(stock.get(k))}
-            # A file for the rules does not show which of its results were run.
-            known = observed if target.rules else after
-            is_partial = self.is_partial(target) and not _is_whole(known, run.header.total_ops)
             text = expect_file.render(own, self.own_ops, is_partial)
             if not (dry_run or (path.exists() and path.read_bytes() == text.encode())):
                 write_atomically(path, text)
-        return changes_between(before, after)
+        return changes_between(before or stock, after)
 
 
 def _is_whole(verdicts: Verdicts, total_ops: int) -> bool:

@@ -28,6 +28,8 @@ class Ledger:
             store.require_updatable(self.target)
         self.compared_with = self.target if accept else store.nearest(self.target) or self.target
         self._expected = store.read(self.compared_with)
+        if self.compared_with.rules and store.is_partial(self.compared_with):
+            self._expected = store.read(self.compared_with.stock) | self._expected
         self._spellings = {key.op.lower(): key.op for key in self._expected}
         self.notes = store.notes()
         self.results: dict[Key, Result] = {}

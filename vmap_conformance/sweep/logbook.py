@@ -4,7 +4,7 @@ from pathlib import Path
 
 from vmap_conformance.errors import UsageError
 from vmap_conformance.records import run_log
-from vmap_conformance.records.atomic import require_writable
+from vmap_conformance.records.atomic import open_stream, require_writable, writing
 from vmap_conformance.records.options import Options
 from vmap_conformance.records.result import Key, Result
 from vmap_conformance.records.run_header import CONDITIONS, SELECTION, Header
@@ -18,8 +18,9 @@ class Logbook:
         if not path.parent.is_dir():
             raise UsageError(f"cannot write {path}: its folder does not exist")
         require_writable(path)
+        self._stream = open_stream(path)  # a pipe's reader would take a closing for the end
         try:
-            earlier = run_log.read_if_begun(path)
+            earlier = None if self._stream else run_log.read_if_begun(path)
         except UsageError as error:
             raise UsageError(f"{error}. Remove the file, or give another to --log") from None
         self._resumed = earlier if options.resume else None
@@ -33,14 +34,22 @@ class Logbook:
 
     def start(self, header: Header) -> None:
         self._require_the_same_run(header, "own_ops", "selected_ops", "planned")
-        selected = set(header.selected_ops or ())
-        for op, check in self.kept:  # a log of format 1 has only these to tell by
-            if op not in selected or check not in (header.checks or ()):
-                raise self._refusal(f"it holds {op} under {check}, which this run does not select")
-        run_log.start(self._path, header, self.kept.values())
+        for key in self.kept:  # a log of format 1 has only these to tell by
+            if not header.selects(key):
+                held = f"it holds {key.op} under {key.check}"
+                raise self._refusal(f"{held}, which this run does not select")
+        if not self._has_streamed(header):
+            run_log.start(self._path, header, self.kept.values())
 
     def append(self, result: Result) -> None:
-        run_log.append(self._path, result)
+        if not self._has_streamed(result):
+            run_log.append(self._path, result)
+
+    def _has_streamed(self, record: Header | Result) -> bool:
+        if self._stream:
+            with writing(self._path):
+                print(run_log.as_lines(record), end="", file=self._stream, flush=True)
+        return self._stream is not None
 
     def _require_the_same_run(self, header: Header, *names: str) -> None:
         if self._resumed is None:
