@@ -19,7 +19,8 @@ _REFUSALS = {
     r"|torch.compile with aot_autograd does not currently support double backward",
     "data-dependent": r"vmap: .*(data-dependent|dynamic shape|calling \.item\(\)|tensor\.item\(\)"
     r"|differently shaped Tensor)|Operator is data-dependent and cannot be vmapped"
-    r"|When vmap-ing torch.nn.functional.one_hot|vmap over torch.allclose",
+    r"|When vmap-ing torch.nn.functional.one_hot|vmap over torch.allclose"
+    r"|repeat_interleave: vmapping over the `repeats` tensor requires",
     "randomness": r"[Vv]map.*(randomness error mode|same randomness|different inplace randomness"
     r"|random operations inside of vmap)",
     "no-rule": r"Batching rule not implemented for|You tried to vmap over \S+ but it does not have"
