@@ -13,7 +13,7 @@ from vmap_conformance.records.findings_file import read_findings, shipped_findin
 from vmap_conformance.records.result import Status, Verdict
 from vmap_conformance.records.standings import Presence, standings
 from vmap_conformance.records.store import SHIPPED, Store
-from vmap_conformance.records.target import Target, installed_torch
+from vmap_conformance.records.target import Target, installed_torch, minor_version
 
 ROOT = Path(__file__).parents[2]
 ENTRY = """
@@ -83,8 +83,13 @@ def test_findings_name_only_ops_that_exist(grids):
     assert unknown == []
 
 
-@pytest.mark.skipif(not installed_torch().startswith("2.13"), reason="faults of 2.13")
-def test_each_repro_fails_on_its_last_line():
+def test_each_repro_fails_on_its_last_line(grids):
+    """On the earliest recorded release that has the finding."""
+
+    def is_new_here(standing):
+        first = next(target for target, faults in standing.results.items() if faults)
+        return first.torch == minor_version(installed_torch())
+
     def is_as_told(finding, ending):
         if ending["signal"]:
             return ending["signal"] == signal.SIGSEGV and finding.kind == "memory"
@@ -96,8 +101,11 @@ def test_each_repro_fails_on_its_last_line():
         return ending["line"] == finding.repro.splitlines()[-1] and not is_a_slip
 
     findings = shipped_findings()
+    new = [findings.by_id[id_] for id_, s in standings(findings, grids).items() if is_new_here(s)]
+    if not new:
+        pytest.skip("no finding begins in this release")
     with clean_processes() as run:
-        endings = {finding: run(findings.script(finding)) for finding in findings}
+        endings = {finding: run(findings.script(finding)) for finding in new}
     assert [(f.id, ending) for f, ending in endings.items() if not is_as_told(f, ending)] == []
 
 
