@@ -122,6 +122,7 @@ CASES = {
     "eig": (projectors(linalg.eig), values([0, -1, 0], [1, 0, 0.5], [0, 0, 2])),
     "eigvals": (lambda A: linalg.eigvals(A).sin().sum(), values([0, -1], [1, 0])),
     "nuclear_norm": (lambda A: linalg.norm(A, "nuc"), eye(3)),
+    "nuclear_norm_op": (lambda A: aten.nuclear_norm(A) * aten.nuclear_norm(A, [0, 1]) / 9, eye(3)),
     "nuclear_norm_wide": (lambda A: torch.norm(A, "nuc", (2, 0), True), crandn(3, 2, 2)),
     "pinv_cut_off": (lambda A: linalg.pinv(A, rtol=0.5), _SPREAD + randn(3, 4) / 9),
     "pinv_ranks": (
@@ -161,6 +162,7 @@ CASES = {
     "scatter_amax_excluding": (tied_with_excluded, values(0, -1)),
     "as_strided_scatter": (lambda x, y: x.as_strided_scatter(y, (2,), (2,), 1), randn(5), randn(2)),
     "var": (lambda x: x.var(dim=(), correction=0), randn(2, 3)),
+    "var_biased": (lambda x: x.var((), False), randn(2, 3)),
     "var_mean": (lambda x: sum(torch.var_mean(x, (), False)), randn(2, 3)),
     "std": (lambda x: x.std(), randn(4)),
     "std_mean": (lambda x: sum(torch.std_mean(x, dim=(), correction=1.3)), randn(2, 3)),
@@ -180,9 +182,12 @@ CASES = {
     "pow_in_place": (lambda x, y: x.clone().pow_(y), values(2), values(0)),
     "pow_complex": (lambda x, y: x**y + 2j**x + x**1j, values(1.5, 2), crandn(2)),
     "float_power": (torch.float_power, values(2, 3), values(0, 1)),
+    "float_power_of_zero": (lambda y: torch.float_power(0, y) + y, values(1.5, 1)),
     "float_power_in_place": (lambda x, y: x.clone().float_power_(y), values(2, 3), values(0, 1)),
     "sinc": (torch.sinc, values(0, 1e-3, 0.149, -0.151, 2)),
     "logit": (lambda x: x.logit(0.2), values(0, 0.4, 1)),
+    "special_sinc": (torch.special.sinc, values(0, 1e-3, 2)),
+    "special_logit": (lambda x: torch.special.logit(x, 0.2), values(0, 0.4, 1)),
     "polar": (torch.polar, values(0, -1, 1), randn(3)),
     "shrink": (lambda x: F.hardshrink(x, 0) + F.softshrink(x, 0), values(0, 1)),
     "cosine_similarity": (

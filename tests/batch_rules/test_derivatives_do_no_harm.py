@@ -143,10 +143,12 @@ def test_running_statistics_are_updated_once():
         (lambda x: F.prelu(x, values(0.2, 0.3)), values([0, 0], [1, -1])),
         (lambda x: torch.atan2(*x), values([0, 1], [0, 2])),
         (lambda x: torch.clamp(*x), values([0, 1, 2], [1, 1, 1], [1, 1, 1])),
+        (lambda x: torch.arctan2(*x), values([0, 1], [0, 2])),
+        (lambda x: torch.clip(*x), values([0, 1, 2], [1, 1, 1], [1, 1, 1])),
     ],
     ids=[
         *("padding", "saturated", "logit", "std", "masked", "eps"),
-        *("tie", "nuclear", "fmax", "prelu", "atan2", "clamp"),
+        *("tie", "nuclear", "fmax", "prelu", "atan2", "clamp", "arctan2", "clip"),
     ],
 )
 def test_the_modes_agree_at_kinks_and_borders(function, x):
