@@ -147,7 +147,12 @@ class WithoutSetupContext(torch.autograd.Function):
     ("step", "name", "place", "remedy"),
     [
         (nn.BatchNorm1d(4), "vmap", "batch_norm in 1.0.step (BatchNorm1d)", "track_running_stats"),
-        (WithoutSetupContext.apply, "grad", "WithoutSetupContext.apply in 1.0", "setup_context"),
+        (
+            lambda x: WithoutSetupContext.apply(x),
+            "grad",
+            "WithoutSetupContext.apply in 1.0",
+            "setup_context",
+        ),
         (
             lambda x: checkpoint(torch.sin, x, use_reentrant=False),
             "grad",

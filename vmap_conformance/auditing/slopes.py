@@ -14,7 +14,7 @@ from torch import Tensor
 from vmap_conformance.auditing.repeating import Repeater, rough_tolerance
 from vmap_conformance.auditing.surrogates import is_surrogate
 from vmap_conformance.blame.place import frames_below, is_made_by_a_transform, name_of
-from vmap_conformance.internals.call_watch import watching_calls
+from vmap_conformance.internals.call_watch import watching_calls, with_functions_in_sight
 from vmap_conformance.internals.hooks import DerivativeCall
 from vmap_conformance.internals.levels import active_levels, unwrapped
 from vmap_conformance.internals.pytree import tensors_in
@@ -214,8 +214,14 @@ class _Point:
                     stops.add("reverse")
             return carry_on()
 
-        with torch.enable_grad(), watching_calls(on_call), suppress(Exception):
-            self.function([x + torch.zeros_like(x, requires_grad=True) for x in self.inputs])
+        def run(tracked: list[Tensor]) -> tuple[()]:
+            with watching_calls(on_call):
+                self.function(tracked)
+            return ()
+
+        with torch.enable_grad(), suppress(Exception):
+            tracked = [x + torch.zeros_like(x, requires_grad=True) for x in self.inputs]
+            with_functions_in_sight(lambda: run(tracked))
         return stops
 
     def describe(self, with_differences: bool = True) -> str:

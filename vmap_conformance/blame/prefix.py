@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vmap_conformance.blame.trace import Call, Key, Keys, results_of
 from vmap_conformance.checks.case import Case
-from vmap_conformance.internals.call_watch import watching_calls
+from vmap_conformance.internals.call_watch import watching_calls, with_functions_in_sight
 from vmap_conformance.internals.levels import active_levels
 from vmap_conformance.samples.differentiable import for_derivatives
 
@@ -78,6 +78,8 @@ def _cut_short(function: Callable[..., Any], wanted: Sequence[Key]) -> Callable[
             function(*args, **kwargs)
         return tuple(results)
 
+    if any(place.op.endswith(".apply") for place, *_ in wanted):
+        return lambda *args, **kwargs: with_functions_in_sight(lambda: prefix(*args, **kwargs))
     return prefix
 
 

@@ -7,15 +7,19 @@ from types import MethodType
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from vmap_conformance.internals.hooks import replacing
+from vmap_conformance.internals.levels import active_levels
 from vmap_conformance.internals.private import private
 
 # Given the function, its arguments and its keywords, and a function that makes the call.
 OnCall = Callable[[Any, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
 
 _AUTOGRAD = "torch.autograd.function"
+# From torch 2.14 it is in C++, where a call outside the transforms shows nowhere.
+_NATIVE_APPLY = vars(torch.autograd.Function)["apply"]
 
 
 @contextmanager
@@ -23,10 +27,28 @@ def watching_calls(on_call: OnCall) -> Iterator[None]:
     """Calls that a watched call makes in its turn are not seen."""
     watch = _Watch(on_call)
     with ExitStack() as stack:
+        stack.enter_context(_with_apply_in_python())
         stack.enter_context(_watching_autograd_functions(watch))
         stack.enter_context(replacing("torch.overrides", "has_torch_function", _as_if_unwatched))
         stack.enter_context(watch)
         yield
+
+
+def with_functions_in_sight(run: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+    """A native `apply` that was bound before the watch shows only under a transform.
+
+    So this adds an idle one, which plain autograd sees through.
+    """
+    if isinstance(_NATIVE_APPLY, classmethod) or active_levels():
+        return run()
+    is_grad_enabled = torch.is_grad_enabled()
+
+    def beside(idle: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        with torch.set_grad_enabled(is_grad_enabled):
+            return idle, run()
+
+    returned: Any = torch.func.vjp(beside, torch.zeros(()), has_aux=True)
+    return returned[-1]
 
 
 class _Watch(TorchFunctionMode):
@@ -56,6 +78,25 @@ def _as_if_unwatched(original: Callable[[Any], bool], operands: Any) -> bool:
         return original(operands)
     with private("torch.overrides", "_pop_mode_temporarily")():
         return original(operands)
+
+
+@contextmanager
+def _with_apply_in_python() -> Iterator[None]:
+    function = torch.autograd.Function
+    if isinstance(vars(function)["apply"], classmethod):
+        yield
+        return
+
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if private("torch._C", "_are_functorch_transforms_active")():
+            return _NATIVE_APPLY(cls, *args, **kwargs)
+        return super(function, cls).apply(*args, **kwargs)
+
+    function.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        function.apply = _NATIVE_APPLY  # type: ignore[method-assign]
 
 
 @contextmanager

@@ -56,7 +56,8 @@ def unwrapped(tensor: Tensor, levels: list[Level]) -> Unwrapped:
         if _functorch.is_batchedtensor(wrapper)
     }
     may_have_a_tangent = any(level.kind == "jvp" and level.number in by_level for level in levels)
-    is_tracked = may_have_a_tangent or any(layer.requires_grad for layer in (*wrappers, values))
+    with torch._C.DisableTorchFunction():  # a mode may answer for a converted copy
+        is_tracked = may_have_a_tangent or any(x.requires_grad for x in (*wrappers, values))
     return Unwrapped(values, batch_dims, is_tracked)
 
 
