@@ -84,7 +84,9 @@ def _keeps_only_dims_that_exist(x: Tensor, size: Sequence[int], _: bool) -> bool
     return added >= 0 and all(n >= 0 for n in size[:added])
 
 
-def _has_a_sequence_for_each_row(sequence: Tensor, values: Tensor, *options: Any) -> bool:
+def _has_a_sequence_for_each_row(sequence: Tensor, values: Tensor | float, *options: Any) -> bool:
+    if not isinstance(values, Tensor):  # torch's rule for a number hands it on to this overload
+        return True
     is_paired = sequence.dim() > 1 and sequence.shape[:-1] == values.shape[:-1]
     is_alike = sequence.dtype is values.dtype and has_shape(sequence.shape, options[-1])
     return is_alike and (sequence.dim() == 1 or is_paired)

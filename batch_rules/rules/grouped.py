@@ -81,7 +81,8 @@ def _by_masks(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
 
 
 def _in_turns(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    return in_turns(torch._grouped_mm, _with_aligned_rows(a), _with_aligned_rows(b), ends)
+    a, b = _with_aligned_rows(a), _with_aligned_rows(b)
+    return in_turns(torch._grouped_mm, a, b, ends.contiguous())
 
 
 def _by_the_kernel(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:

@@ -56,18 +56,20 @@ def nonzero_static(x: Tensor, size: int, fill_value: int) -> Tensor:
     return torch.where(places < x.numel(), places // divisors % moduli, fill_value)
 
 
-def _holds_the_number(sequence: Tensor, number: float, *_: Any) -> bool:
+def _are_real_numbers(sequence: Tensor, number: float, *_: Any) -> bool:
     dtype = torch.result_type(sequence, number)
-    if dtype is torch.bool or dtype.is_complex:
-        return False
-    return dtype.is_floating_point or torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
+    return dtype is not torch.bool and not dtype.is_complex
 
 
-@decomposes("aten::searchsorted.Scalar", repairs=True, when=_holds_the_number)
+@decomposes("aten::searchsorted.Scalar", repairs=True, when=_are_real_numbers)
 def searchsorted(sequence: Tensor, self: float, *options: Any) -> Tensor:
     """Where torch has a rule, it accepts a 0-d sequence and hands the number on as a tensor."""
     out_int32, right, side, sorter = options
-    value = torch.full((1,), self, dtype=torch.result_type(sequence, self), device=sequence.device)
+    dtype = torch.result_type(sequence, self)
+    if dtype.is_floating_point:
+        value = torch.full((1,), self, dtype=dtype, device=sequence.device)
+    else:  # an integer that is too large wraps around, as in the eager op
+        value = torch.full((1,), self, dtype=torch.long, device=sequence.device).to(dtype)
     found = torch.searchsorted(
         sequence, value, out_int32=out_int32, right=right, side=side, sorter=sorter
     )

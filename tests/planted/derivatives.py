@@ -46,7 +46,9 @@ def neg_(wrong, stock, x):
     "another subgradient on a bound", "nn.functional.hardtanh", "jvp", "hardtanh"
 )
 def hardtanh(wrong, stock, x, low=-1, high=1):
-    return x.clamp(low, high) if wrong and low < high else stock(x, low, high)
+    if wrong and low < high:  # torch's slope on a bound is 0
+        return x.where((x >= low) & (x <= high), x.detach().clamp(low, high))
+    return stock(x, low, high)
 
 
 @planted_before_autograd("the gradient reads the ignored triangle", "triangular_solve", "grad")

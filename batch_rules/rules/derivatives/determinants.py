@@ -56,7 +56,10 @@ def _may_be_wrong(A: Tensor) -> bool:
 def det(stock: Stock, A: Tensor) -> Tensor:
     if len(modes(A)) > 1:
         return repaired(constant(stock, A), _det_of_any_rank, A)
-    value = stock(A)
+    try:
+        value = stock(A)
+    except torch.linalg.LinAlgError:  # the tangent of a singular matrix, in later releases
+        return repaired(constant(stock, A), _det_of_any_rank, A)
     if everywhere(lambda: value != 0):
         return value
     return repaired(value.detach(), _det_of_any_rank, A)

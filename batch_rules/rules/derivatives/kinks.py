@@ -12,7 +12,7 @@ def _may_tie_in_forward_mode(a: Tensor, b: Tensor) -> bool:
     return in_forward_mode(a, b) and not everywhere(lambda: a != b)
 
 
-@derivatives_of("aten::fmax", when=_may_tie_in_forward_mode)
+@derivatives_of("aten::fmax", when=_may_tie_in_forward_mode, fixed_in=(2, 14))
 def fmax(_: Tensor, a: Tensor, other: Tensor) -> Tensor:
     return a.where((a >= other) | other.isnan(), other)
 

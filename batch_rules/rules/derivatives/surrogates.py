@@ -23,7 +23,7 @@ Stock = Callable[..., Any]
 Condition = Callable[..., bool]
 
 
-def derivatives_of(*names: str, when: Condition) -> Callable[[Stock], Stock]:
+def derivatives_of(*names: str, when: Condition, **options: Any) -> Callable[[Stock], Stock]:
     """Declares a surrogate. It is given the op's value, as a constant, and then its arguments."""
 
     def decorate(surrogate: Stock) -> Stock:
@@ -31,7 +31,7 @@ def derivatives_of(*names: str, when: Condition) -> Callable[[Stock], Stock]:
         def rule(stock: Stock, *args: Any) -> Any:
             return repaired(constant(stock, *args), surrogate, *args)
 
-        precedes(*names, when=when)(rule)
+        precedes(*names, when=when, **options)(rule)
         return surrogate
 
     return decorate
