@@ -67,6 +67,13 @@ def test_a_fault_that_shows_only_at_third_order(name, status):
     assert entry_of(WRONG_AT_THIRD_ORDER, (rand(3),), name).status == status
 
 
+@pytest.mark.parametrize("name", ["grad_grad_grad", "grad_jvp_grad", "jvp_jvp_jvp"])
+@pytest.mark.parametrize("small", [3e-7, 2e-6, 1.7e-5, 6e-5])
+def test_an_output_that_is_tiny_by_chance_raises_no_alarm(name, small):
+    x = torch.tensor([0.7, small, 1.3], dtype=torch.float64)
+    assert entry_of(torch.neg, (x,), name).status == "pass"
+
+
 def wrong_when_compiled(x):
     return x.sin() + torch.compiler.is_compiling()
 

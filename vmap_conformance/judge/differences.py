@@ -14,7 +14,7 @@ from vmap_conformance.judge.compare import entries, tolerance_for
 from vmap_conformance.judge.nearby import nearby
 from vmap_conformance.ops.tensors import in_double, largest
 from vmap_conformance.samples.sample import Sample
-from vmap_conformance.transforms.forms import Fn, along, onto, replaced
+from vmap_conformance.transforms.forms import Fn, along, curved, onto, replaced
 from vmap_conformance.transforms.steps import Form
 from vmap_conformance.transforms.widening import widened_throughout
 
@@ -108,6 +108,8 @@ class FiniteDifferences:
         # Each further estimate can only add doubt, so stop once nothing is left to convict.
         for doubt in self._growing_doubt() if in_question.any() else ():
             in_question &= torch.where(gap.isfinite(), gap > _MARGIN * doubt, ~self._rough(doubt))
+            if self._may_step_over_the_bend:
+                in_question &= ~self._rough(doubt)
             if not in_question.any():
                 break
         return in_question
@@ -117,6 +119,12 @@ class FiniteDifferences:
         """The entries at which the function has a kink, a jump or a pole."""
         *_, doubt = self._growing_doubt()
         return self._rough(doubt)
+
+    @cached_property
+    def _may_step_over_the_bend(self) -> bool:
+        """Tiny outputs are bent along a sine as tiny. Across its waves, all estimates are small."""
+        is_bent = any(step.real.func is curved for step in self._trial.steps if step.real)
+        return is_bent and 0 < self._trial.case.output_scale < 10 * self._step
 
     def _rough(self, doubt: Tensor) -> Tensor:
         case = self._trial.case
