@@ -56,12 +56,14 @@ def nonzero_static(x: Tensor, size: int, fill_value: int) -> Tensor:
     return torch.where(places < x.numel(), places // divisors % moduli, fill_value)
 
 
-def _are_real_numbers(sequence: Tensor, number: float, *_: Any) -> bool:
+def _is_real_and_fits_64_bits(sequence: Tensor, number: float, *_: Any) -> bool:
     dtype = torch.result_type(sequence, number)
-    return dtype is not torch.bool and not dtype.is_complex
+    if dtype is torch.bool or dtype.is_complex:
+        return False
+    return dtype.is_floating_point or number <= torch.iinfo(torch.long).max
 
 
-@decomposes("aten::searchsorted.Scalar", repairs=True, when=_are_real_numbers)
+@decomposes("aten::searchsorted.Scalar", repairs=True, when=_is_real_and_fits_64_bits)
 def searchsorted(sequence: Tensor, self: float, *options: Any) -> Tensor:
     """Where torch has a rule, it accepts a 0-d sequence and hands the number on as a tensor."""
     out_int32, right, side, sorter = options

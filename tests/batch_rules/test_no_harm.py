@@ -81,6 +81,7 @@ RIGHT = {
         lambda x: torch.searchsorted(x, -(2**35)),
         tensor([[1], [2]]).int(),
     ),
+    "a number beyond int64": (lambda x: torch.searchsorted(x, 2**63), tensor([[1], [2]])),
     "a huge expanded lane": (lambda x: x.expand(2**29, 2**29, 1).squeeze(2)[0, 0], rand(2, 1)),
     "shared keys": (
         lambda q: F.scaled_dot_product_attention(q, rand(2, 2, 5, 4), rand(2, 2, 5, 4).flip(2)),
@@ -103,7 +104,7 @@ def skip_where_torch_has_the_rule(name):
     if name in ("a view of masked_fill", "fill value") and not batch_rules.covers(
         "aten::masked_fill.Tensor"
     ):
-        pytest.skip("torch's own rule runs, and the fault is on record")
+        pytest.skip("ours stands aside for torch's own rule, which has this fault")
 
 
 @pytest.mark.parametrize("name", RIGHT)
