@@ -72,6 +72,7 @@ def test_a_fault_that_shows_only_at_third_order(name, status):
 def test_an_output_that_is_tiny_by_chance_raises_no_alarm(name, small):
     x = torch.tensor([0.7, small, 1.3], dtype=torch.float64)
     assert entry_of(torch.neg, (x,), name).status == "pass"
+    assert entry_of(WRONG_AT_THIRD_ORDER, (x,), "grad_grad_grad").status == "wrong"
 
 
 def wrong_when_compiled(x):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from vmap_conformance.internals.hooks import replacing
-from vmap_conformance.internals.levels import active_levels
+from vmap_conformance.internals.levels import is_under_a_transform
 from vmap_conformance.internals.private import private
 
 # Given the function, its arguments and its keywords, and a function that makes the call.
@@ -39,7 +39,7 @@ def with_functions_in_sight(run: Callable[[], tuple[Tensor, ...]]) -> tuple[Tens
 
     So this adds an idle one, which plain autograd sees through.
     """
-    if isinstance(_NATIVE_APPLY, classmethod) or active_levels():
+    if isinstance(_NATIVE_APPLY, classmethod) or is_under_a_transform():
         return run()
     is_grad_enabled = torch.is_grad_enabled()
 
