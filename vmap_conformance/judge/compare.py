@@ -102,10 +102,11 @@ def describe(got: Any, want: Any, wrong: Tensor) -> Difference:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """On the CPU, real, and in float64 unless it is exact."""
+    """On the CPU, real, and in float64 unless it is exact. A complex NaN is NaN in both parts."""
     tensor = tensor.detach().cpu()
     if tensor.is_complex():
-        return torch.view_as_real(tensor.to(torch.complex128).resolve_conj())
+        parts = torch.view_as_real(tensor.to(torch.complex128).resolve_conj())
+        return parts.masked_fill(parts.isnan().any(-1, keepdim=True), torch.nan)
     return tensor.double() if tensor.is_floating_point() else tensor.long()
 
 

@@ -108,7 +108,7 @@ class FiniteDifferences:
         # Each further estimate can only add doubt, so stop once nothing is left to convict.
         for doubt in self._growing_doubt() if in_question.any() else ():
             in_question &= torch.where(gap.isfinite(), gap > _MARGIN * doubt, ~self._rough(doubt))
-            if self._may_step_over_the_bend:
+            if self._may_step_over_waves:
                 in_question &= ~self._rough(doubt)
             if not in_question.any():
                 break
@@ -121,16 +121,21 @@ class FiniteDifferences:
         return self._rough(doubt)
 
     @cached_property
-    def _may_step_over_the_bend(self) -> bool:
-        """Tiny outputs are bent along a sine as tiny. Across its waves, all estimates are small."""
+    def _may_step_over_waves(self) -> bool:
+        """Across the waves of a sine, all estimates are small, whatever its derivative is.
+
+        Huge inputs get a long step, and tiny outputs are bent along a sine as tiny.
+        """
         is_bent = any(step.real.func is curved for step in self._trial.steps if step.real)
-        return is_bent and 0 < self._trial.case.output_scale < 10 * self._step
+        is_bent_finely = is_bent and 0 < self._trial.case.output_scale < 10 * self._step
+        return is_bent_finely or self._input_scale > 1
 
     def _rough(self, doubt: Tensor) -> Tensor:
         case = self._trial.case
         # Each entry of a projection is made of the same derivatives as all others.
         size = largest(self.values) if case.projected else self.values.abs()
-        limit = _SMOOTH * (size + 1e-3 * min(1.0, case.output_scale or 1.0))
+        usual = (case.output_scale or 1.0) * max(1.0, self._input_scale) ** -self._order
+        limit = _SMOOTH * (size + 1e-3 * min(1.0, usual))
         if case.sample.derivation == "far":  # its values are large, and their rounding is no kink
             limit = limit + _MARGIN**2 * self._rounding
         return ~(doubt < limit)
@@ -170,7 +175,7 @@ class FiniteDifferences:
             # reflection. The estimates for that input then describe the other branch.
             lines = self._trial.jacobian_lines
             jumps[torch.isin(lines[1], lines[1][is_jump]) if lines else ...] = torch.inf
-        return jumps.nan_to_num(torch.inf, torch.inf)
+        return jumps.masked_fill(is_jump, torch.inf).nan_to_num(torch.inf, torch.inf)
 
     def _other_estimates(self) -> Iterator[tuple[Tensor, float]]:
         """Each with how much of its distance from `values` counts as their error."""

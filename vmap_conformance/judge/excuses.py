@@ -130,7 +130,7 @@ EXCUSES = (
         "own-lane-overflow",
         About.REFERENCE,
         special.is_overflow_in_its_own_lane,
-        "In the special value's own lane, the loop overflows too, or the value drowns the entry.",
+        "In the special value's lane: the loop overflows, drowns the entry, or agrees in float64.",
     ),
     Excuse(
         "out-of-bounds-read",

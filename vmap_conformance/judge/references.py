@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -14,7 +14,14 @@ from vmap_conformance.judge.differences import FiniteDifferences
 from vmap_conformance.judge.nearby import nearby
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import preserved_torch_rng
-from vmap_conformance.ops.tensors import copy_with_storage, in_double, in_precision, largest
+from vmap_conformance.ops.tensors import (
+    copy_with_storage,
+    in_double,
+    in_precision,
+    is_inexact,
+    largest,
+)
+from vmap_conformance.samples.sample import Sample
 from vmap_conformance.transforms import forms
 from vmap_conformance.transforms.steps import Form
 from vmap_conformance.transforms.stopped import holding_constants
@@ -85,8 +92,12 @@ class References:
     @cached_property
     def inputs_in_other_precision(self) -> list[Tensor]:
         """In float64 or, if they are in that already, in float32."""
+        inputs = self._trial.inputs
+        if not any(map(is_inexact, inputs)) and self._trial.precision is not torch.float64:
+            # The op promotes its integers to the default dtype.
+            return [x if x.dtype is torch.bool else in_double(x.float()) for x in inputs]
         other = torch.float64 if self.has_narrow_inputs else torch.float32
-        return [in_precision(tensor, other) for tensor in self._trial.inputs]
+        return [in_precision(tensor, other) for tensor in inputs]
 
     @cached_property
     def in_other_precision(self) -> Answer:
@@ -160,10 +171,12 @@ class References:
         return _if_computable(FiniteDifferences(self._trial))
 
     def _is_the_same_in_double(self) -> bool:
-        """It is not if it overflows in its own dtype, or draws other numbers in float64."""
+        """It is not if it overflows in its own dtype, or draws or chooses otherwise in float64."""
         case, sample = self._trial.case, self._trial.case.sample
         if sample.has_finite_outputs and not sample.eager.draws:
-            return True
+            return not _chooses_otherwise_in_double(
+                sample, len(sample.lanes) if case.layouts else 1
+            )
         with suppress(Exception), preserved_torch_rng():
             call = forms.seeded(sample.try_eagerly, sample.op.device, sample.op.generators)
             sides = (call(xs).outputs for xs in (sample.tensors, [*map(in_double, sample.tensors)]))
@@ -214,3 +227,17 @@ class References:
 
 def _if_computable(differences: FiniteDifferences) -> FiniteDifferences | None:
     return None if differences.answer.error else differences
+
+
+@lru_cache(maxsize=2)  # a sample's cases come in a row
+def _chooses_otherwise_in_double(sample: Sample, lanes: int) -> bool:
+    """As `eigvals` may order its results, and `svd` sign its vectors."""
+    with suppress(Exception), sample.uncompiled():
+        for lane in sample.lanes[:lanes]:
+            sides = (sample.try_eagerly(xs).outputs for xs in (lane, tuple(map(in_double, lane))))
+            narrow, wide = map(entries, sides)
+            # An output that is only what rounding left of the inputs has no digit to agree in.
+            size = max(largest(wide), min(1.0, largest(entries(lane))))
+            if largest(narrow - wide) > torch.finfo(sample.precision).eps ** 0.5 * size:
+                return True
+    return False

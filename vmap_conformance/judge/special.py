@@ -1,11 +1,14 @@
 """What cannot be asked of the one lane that holds special data."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from vmap_conformance.internals.pytree import tree_map
-from vmap_conformance.judge.compare import entries
+from vmap_conformance.judge.compare import differing, entries, widened
 from vmap_conformance.judge.dispute import Dispute
+from vmap_conformance.judge.ruling import tolerance_of
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.tensors import identical, is_inexact
 
@@ -16,17 +19,36 @@ def is_overflow_in_its_own_lane(dispute: Dispute) -> Tensor | bool:
     special = dispute.case.special
     if special is None:
         return False
-    overflows = ~dispute.want.isfinite()
+    own, overflows = _own_lane(dispute), _overflows(dispute.wanted)
+    is_as_in_double = _equals_the_loop_in_double(dispute)
     if not 1e4 < abs(special.value) < torch.inf:
-        return _own_lane(dispute) & overflows & ~dispute.got.isfinite()
+        return own & (overflows & _overflows(dispute.answer.value) | is_as_in_double)
     # Where the largest finite value reaches the result, the rest of its lane is lost in rounding.
-    own = _own_lane(dispute)
     reach = min(abs(special.value), float(dispute.want[own].abs().nan_to_num(torch.inf).max()))
     if Trait.NEEDS_GENERIC_VALUES in dispute.sample.op.traits:
         reach = abs(special.value)  # a factorisation loses its small singular values to it
     eps = torch.finfo(dispute.trial.precision).eps
     is_absorbed = (dispute.gap <= eps * reach) & isinstance(special.value, float)
-    return own & (overflows | is_absorbed)
+    return own & (overflows | is_absorbed | is_as_in_double)
+
+
+def _overflows(tree: Any) -> Tensor:
+    """Which entries are not finite, or are part of a complex number that is not."""
+
+    def mark(leaf: Tensor) -> Tensor:
+        marks = ~widened(leaf).isfinite()
+        return marks.any(-1, keepdim=True).expand_as(marks) if leaf.is_complex() else marks
+
+    return entries(tree_map(mark, tree)) == 1
+
+
+def _equals_the_loop_in_double(dispute: Dispute) -> Tensor | bool:
+    """A narrow kernel may overflow in a variance, or skip the padding that a NaN weight meets."""
+    references = dispute.references
+    if not references.has_narrow_inputs:
+        return False
+    wide = references.in_other_precision.entries_like(dispute.got)
+    return wide is not None and ~differing(dispute.got, wide, tolerance_of(dispute.trial))
 
 
 def _own_lane(dispute: Dispute) -> Tensor:

@@ -1,0 +1,69 @@
+"""What complex numbers, integers and float32 need of the judge, each beside a real fault."""
+
+import pytest
+import torch
+
+from tests.planted.functions import batched_as, pointwise, rand, tensor, wrong_cube
+from vmap_conformance import check
+
+
+def status(fn, x, name):
+    return check(fn, (x,), checks=name)[name].status
+
+
+def test_a_complex_nan_is_one_value_whichever_part_holds_it():
+    x = rand(4) * (1 + 2j)
+    assert status(batched_as(torch.clone, lambda z: z * (1 + 0j)), x, "vmap_values") == "pass"
+    assert status(batched_as(torch.clone, lambda z: z + 0 * z[:1]), x, "vmap_values") == "wrong"
+
+
+def test_a_complex_nan_is_no_excuse_for_the_entries_beside_it():
+    spreads = batched_as(torch.clone, lambda z: z + 0 * z[:, :1])
+    assert status(spreads, rand(4) * (1 + 2j), "vmap_values") == "wrong"
+
+
+@pytest.mark.parametrize(("error", "wanted"), [(0, "pass"), (1e-3, "wrong")])
+def test_integers_that_are_promoted_round_as_floats_do(error, wanted):
+    cancels = batched_as(
+        lambda n: torch.stack([n / 3 - n * 0.3333, n / 3]),
+        lambda n: torch.stack([n * (1 / 3 - 0.3333 + error), n / 3], 1),
+    )
+    assert status(cancels, torch.tensor([1, 2, 4, 5]), "vmap") == wanted
+
+
+def test_a_rule_may_avoid_an_overflow_inside_the_loop():
+    def unit(x):
+        return x / x.square().sum(-1, keepdim=True).sqrt()
+
+    x = rand(4, dtype=torch.float32)
+    in_double = batched_as(unit, lambda batch: unit(batch.double()).to(batch.dtype))
+    assert status(in_double, x, "vmap_values") == "pass"
+    neither = batched_as(unit, lambda batch: unit(batch) + 2 * (batch > 1e30))
+    assert status(neither, x, "vmap_values") == "wrong"
+
+
+def test_differences_have_no_say_where_float64_chooses_another_sign():
+    def of_any_sign(x):
+        return -x.square() if x.dtype is torch.float64 else x.square()
+
+    x = tensor(0.5, 1.0, 1.5, dtype=torch.float32)
+    entry = check(of_any_sign, (x,), checks="grad")["grad"]
+    assert entry.status == "pass" and entry.excused["no-finite-differences"]
+    assert status(wrong_cube, x, "grad") == "wrong"
+
+
+@pytest.mark.parametrize("name", ["grad", "hessian", "jvp_grad", "grad_grad_grad"])
+def test_a_long_step_across_the_waves_of_a_sine_convicts_nothing(name):
+    assert status(lambda x: x + (x - x.flip(0)).sin() * 1e3, rand(3) * 2e6, name) == "pass"
+
+
+@pytest.mark.parametrize("name", ["grad", "hessian", "jvp_grad"])
+def test_a_long_step_still_convicts_a_wrong_slope(name):
+    assert status(wrong_cube, rand(3) * 2e6, name) == "wrong"
+
+
+def test_there_is_no_derivative_at_a_jump_however_large_the_formula_gets():
+    x = rand(50).index_fill(0, torch.tensor(7), 0)
+    jumps = pointwise(lambda x: (x > 0) + x, lambda x: 1 + 1e17 * (x == 0))
+    assert status(jumps, x, "grad") == "pass"
+    assert status(lambda x: jumps(x) + wrong_cube(x), x, "grad") == "wrong"
