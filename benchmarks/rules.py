@@ -40,7 +40,7 @@ def race(**contenders: Callable[[], Any]) -> dict[str, list[float]]:
         for name, call in contenders.items():
             with setting(name), suppress(RuntimeError):
                 times: list[float] = []
-                while sum(times) < 0.01:
+                while len(times) < 3 or sum(times) < 0.01:  # one call may meet page faults
                     began = time.process_time()
                     call()
                     times.append(time.process_time() - began)
