@@ -56,22 +56,17 @@ def nonzero_static(x: Tensor, size: int, fill_value: int) -> Tensor:
     return torch.where(places < x.numel(), places // divisors % moduli, fill_value)
 
 
-def _is_real_and_fits_64_bits(sequence: Tensor, number: float, *_: Any) -> bool:
-    dtype = torch.result_type(sequence, number)
-    if dtype is torch.bool or dtype.is_complex:
-        return False
-    return dtype.is_floating_point or number <= torch.iinfo(torch.long).max
-
-
-@decomposes("aten::searchsorted.Scalar", repairs=True, when=_is_real_and_fits_64_bits)
+@decomposes("aten::searchsorted.Scalar", repairs=True)
 def searchsorted(sequence: Tensor, self: float, *options: Any) -> Tensor:
     """Where torch has a rule, it accepts a 0-d sequence and hands the number on as a tensor."""
     out_int32, right, side, sorter = options
     dtype = torch.result_type(sequence, self)
-    if dtype.is_floating_point:
-        value = torch.full((1,), self, dtype=dtype, device=sequence.device)
-    else:  # an integer that is too large wraps around, as in the eager op
-        value = torch.full((1,), self, dtype=torch.long, device=sequence.device).to(dtype)
+    # A number too large for the dtype overflows or wraps around, as in the eager op.
+    if dtype.is_floating_point or dtype.is_complex:
+        wide = torch.full((1,), self, dtype=torch.promote_types(dtype, torch.float64), device="cpu")
+    else:
+        wide = torch.full((1,), self - 2**64 * (self >= 2**63), dtype=torch.long, device="cpu")
+    value = wide.to(sequence.device, dtype)
     found = torch.searchsorted(
         sequence, value, out_int32=out_int32, right=right, side=side, sorter=sorter
     )

@@ -82,6 +82,7 @@ RIGHT = {
         tensor([[1], [2]]).int(),
     ),
     "a number beyond int64": (lambda x: torch.searchsorted(x, 2**63), tensor([[1], [2]])),
+    "a number beyond float32": (lambda x: torch.searchsorted(x, 1e300), rand(2, 1).float()),
     "a huge expanded lane": (lambda x: x.expand(2**29, 2**29, 1).squeeze(2)[0, 0], rand(2, 1)),
     "shared keys": (
         lambda q: F.scaled_dot_product_attention(q, rand(2, 2, 5, 4), rand(2, 2, 5, 4).flip(2)),
