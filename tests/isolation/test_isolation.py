@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -76,7 +77,7 @@ def is_running(pid):
 def test_an_ended_update_leaves_nothing_behind_and_resumes(shell, workers, ending):
     arguments = ("update", *DEADLY, "--ops", "a_fine,hangs,z_fine", "--log", "log", "-n", workers)
     process = subprocess.Popen(
-        shell.command(*arguments),
+        shell.command(*arguments, "--junitxml", "junit.xml"),
         cwd=shell.folder,
         env=shell.env,
         stdout=subprocess.PIPE,
@@ -91,6 +92,8 @@ def test_an_ended_update_leaves_nothing_behind_and_resumes(shell, workers, endin
     wait_for(lambda: not any(map(is_running, helpers)))
     assert not (shell.folder / "expected").exists()
     assert ("Cut short after 1 of 3" in process.stdout.read()) == (ending == signal.SIGINT)
+    if ending == signal.SIGINT:
+        assert "cut short" in ElementTree.parse(shell.folder / "junit.xml").findtext(".//error")
     assert "log is partial" in shell.cli("update", "log").stderr
 
     log.write_text(log.read_text() + '{"op": "han')

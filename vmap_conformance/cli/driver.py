@@ -121,6 +121,7 @@ class _Front:
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Any:
         config.stash[CONTROLLER] = self._controller
+        self._hooks = config.hook
         return (yield)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -134,7 +135,7 @@ class _Front:
         self._progress.start()
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed and not hasattr(report, "vmap_conformance"):
+        if report.failed and not (hasattr(report, "vmap_conformance") or self.was_interrupted):
             self._fail(report.longreprtext)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -156,6 +157,9 @@ class _Front:
 
     def pytest_keyboard_interrupt(self) -> None:
         self.was_interrupted = True
+        # Without an error in it, a JUnit report of the tests that did run would look green.
+        report = pytest.CollectReport("interrupted", "failed", "the sweep was cut short", [])
+        self._hooks.pytest_collectreport(report=report)
 
     def pytest_unconfigure(self) -> None:
         if self._progress.live.is_started:
