@@ -67,3 +67,9 @@ def test_there_is_no_derivative_at_a_jump_however_large_the_formula_gets():
     jumps = pointwise(lambda x: (x > 0) + x, lambda x: 1 + 1e17 * (x == 0))
     assert status(jumps, x, "grad") == "pass"
     assert status(lambda x: jumps(x) + wrong_cube(x), x, "grad") == "wrong"
+
+
+@pytest.mark.parametrize("name", ["jvp_grad", "grad_jvp_grad"])
+def test_bending_a_float32_scalar_does_not_widen_its_tangent(name):
+    x = rand(3, 3, dtype=torch.float32)
+    assert status(lambda x: x.flatten().max(0).values, x, name) == "pass"

@@ -204,7 +204,7 @@ class _Builder:
         if not case.sample.has_finite_outputs:
             self._wrap(Step.shared(forms.finite_part))
         if self._stack.bends_outputs and not case.straight:
-            if widest_float(case.sample.op.device) is not torch.float64:
+            if any(not y.shape and y.dtype.to_real() is not torch.float64 for y in self._outputs):
                 self._wrap(Step.shared(forms.as_vectors))
             self._wrap(Step.shared(forms.curved, scale=case.output_scale or 1.0))
         innermost = next(name for name in reversed(self._stack.names) if name in _MODES)

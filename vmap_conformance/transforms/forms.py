@@ -168,7 +168,7 @@ def curved(fn: Fn, scale: float) -> Fn:
 
 
 def as_vectors(fn: Fn) -> Fn:
-    """A Python float makes the tangent of a 0-d tensor float64, which a device may lack."""
+    """A Python float makes the tangent of a 0-d tensor float64, which the op would then reject."""
     return lambda *args: [y.flatten() for y in fn(*args)]
 
 
