@@ -73,3 +73,9 @@ def test_there_is_no_derivative_at_a_jump_however_large_the_formula_gets():
 def test_bending_a_float32_scalar_does_not_widen_its_tangent(name):
     x = rand(3, 3, dtype=torch.float32)
     assert status(lambda x: x.flatten().max(0).values, x, name) == "pass"
+
+
+@pytest.mark.parametrize("name", ["grad", "hessian"])
+def test_curvature_beside_outputs_of_zero_is_no_jump(name):
+    wrong_at_zero = pointwise(lambda x: x * x + x, lambda x: 3 * x + 1 + (x == 0))
+    assert status(wrong_at_zero, torch.zeros(300, dtype=torch.float64), name) == "wrong"

@@ -175,7 +175,9 @@ class FiniteDifferences:
             # reflection. The estimates for that input then describe the other branch.
             lines = self._trial.jacobian_lines
             jumps[torch.isin(lines[1], lines[1][is_jump]) if lines else ...] = torch.inf
-        return jumps.masked_fill(is_jump, torch.inf).nan_to_num(torch.inf, torch.inf)
+        # Beside outputs of zero, as of a singular det, mere curvature passes for a jump.
+        is_sure = is_jump & (jumps > self._step)
+        return jumps.masked_fill(is_sure, torch.inf).nan_to_num(torch.inf, torch.inf)
 
     def _other_estimates(self) -> Iterator[tuple[Tensor, float]]:
         """Each with how much of its distance from `values` counts as their error."""
