@@ -191,7 +191,7 @@ def along(fn: Fn, directions: dict[int, Any], masks: dict[int, Any] | None = Non
     """Adds a last argument: how far to move the others, or their masked entries, in a few ways."""
 
     def run(*args: Any) -> Any:
-        *xs, distances = args
+        xs, distances = list(args[:-1]), args[-1]  # dynamo of 2.11 takes `*xs` for a tuple
         for i, direction in directions.items():
             move = direction @ distances.to(direction.dtype)
             move = torch.complex(*move.unbind(-1)) if xs[i].is_complex() else move
