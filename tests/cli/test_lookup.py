@@ -91,6 +91,8 @@ def test_the_answer_follows_the_expect_files(cli, tmp_path):
         ("Trying to use forward AD with _cdist_forward that does not support it", ["cdist"]),
         ("the derivative for '_cdist_backward' is not implemented.", ["Reached by: cdist"]),
         ("vmap: It looks like you're calling .item() on a Tensor.", ["batch_rules.vmap"]),
+        ("RuntimeError: cdist: a message that no finding has", ["torch.cdist: "]),
+        ("torch._C._LinAlgError: linalg.inv: The diagonal element 1 is zero", ["linalg.inv: "]),
         ("RuntimeError: required rank 4 tensor to use channels_last format", ["[channels-last]"]),
     ],
 )

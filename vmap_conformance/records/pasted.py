@@ -13,7 +13,8 @@ NAME_PATTERNS = [
         r"(?:forward AD with|derivative for|The function) '?(\w+)",
         r"vmap: (\w+)\(self",
         r"\b([a-z0-9]+Backward\d+)",
-        r"(?:vmap-ing|vmap over|Error:|^) ?((?:torch\.)?(?:\w+\.)*\w+)(?:\(\))?[:,]",
+        # The exception's class is no name, though it is a reason code.
+        r"(?:vmap-ing|vmap over|Error:|^) ?(?![\w.]*Error:)((?:\w+\.)*\w+)(?:\(\))?[:,]",
         r"\b((?:torch|F|nn|_VF)(?:\.\w+)+)",
     )
 ]

@@ -31,6 +31,7 @@ WARNING = "We have not yet implemented the batching rule for aten::histc. Please
         ("y = self.weight.cumsum(0)", "cumsum", "spelled Tensor.cumsum"),
         ("grad_fn=<CdistBackward0>", "cdist", "calls aten::cdist"),
         ("Trying to use forward AD with _cdist_forward that does not", "cdist", "_cdist_forward"),
+        ("RuntimeError: cdist: a message that no finding has", "cdist", "exact name"),
         ("T", "T", "exact name"),
         ("t", "t", "exact name"),
         ("F.grid_sa", "nn.functional.grid_sample", "name contains"),
@@ -55,8 +56,13 @@ def test_a_whole_reason_code_matches(small):
 
 def test_a_pasted_error_finds_the_ops_that_raise_it(shipped):
     finding = next(finding for finding in shipped_findings() if finding.errors)
-    page = shipped("q=" + quote(f"RuntimeError: {finding.errors[0]} (and so on)"))
+    page = shipped("release=2.13&q=" + quote(f"RuntimeError: {finding.errors[0]} (and so on)"))
     assert any(finding.title.replace("`", "") in why for why in page.texts(".why"))
+
+
+def test_the_class_of_a_pasted_error_is_not_taken_for_a_reason_code(shipped):
+    assert shipped("q=runtimeerror").ops
+    assert shipped("q=" + quote("RuntimeError: a message that no finding has")).ops == []
 
 
 def test_an_unknown_name_offers_near_ones(small):
