@@ -4,7 +4,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from vmap_conformance.records import run_log
+from vmap_conformance.results import run_log
 
 if __name__ == "__main__":
     results = run_log.merge([Path(name) for name in sys.argv[1:]]).results.values()

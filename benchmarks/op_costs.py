@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from vmap_conformance.records import run_log
+from vmap_conformance.results import run_log
 from vmap_conformance.sweep.costs import COSTS_FILE
 
 if __name__ == "__main__":

@@ -62,8 +62,8 @@ def cli(capsys, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def evaluator_for():
-    from vmap_conformance.evaluation.evaluator import Evaluator
     from vmap_conformance.ops.catalog import torch_catalog
+    from vmap_conformance.runner.evaluator import Evaluator
 
     catalog = torch_catalog()
     return lambda name, dtype="float64", **more: Evaluator(catalog[name]("cpu", dtype), **more)

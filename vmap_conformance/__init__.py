@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from vmap_conformance.version import __version__
 
 if TYPE_CHECKING:
+    from vmap_conformance.api.auditing.audit import audit
     from vmap_conformance.api.check import assert_conforms, check
     from vmap_conformance.api.report import Report
-    from vmap_conformance.auditing.audit import audit
     from vmap_conformance.sweep.suite import conformance_suite
 
 __all__ = ["Report", "__version__", "assert_conforms", "audit", "check", "conformance_suite"]
@@ -17,7 +17,7 @@ __all__ = ["Report", "__version__", "assert_conforms", "audit", "check", "confor
 _MODULES = {
     "Report": "api.report",
     "assert_conforms": "api.check",
-    "audit": "auditing.audit",
+    "audit": "api.auditing.audit",
     "check": "api.check",
     "conformance_suite": "sweep.suite",
 }

@@ -15,7 +15,7 @@ import batch_rules
 from batch_rules import internals
 from batch_rules.registry import overload
 from batch_rules.shapes import eager
-from vmap_conformance.internals.fallbacks import watching_fallbacks
+from vmap_conformance._torch.fallbacks import watching_fallbacks
 from vmap_conformance.transforms.forms import loop
 
 aten = torch.ops.aten

@@ -11,7 +11,7 @@ import batch_rules
 from batch_rules import internals
 from batch_rules.registry import overload
 from vmap_conformance import assert_conforms
-from vmap_conformance.internals.fallbacks import watching_fallbacks
+from vmap_conformance._torch.fallbacks import watching_fallbacks
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ from torch.func import grad, jvp, vmap
 from torch.testing import assert_close
 
 import batch_rules
-from vmap_conformance.internals.fallbacks import watching_fallbacks
+from vmap_conformance._torch.fallbacks import watching_fallbacks
 
 
 @pytest.mark.parametrize("in_dims", [(0, 0), (None, 1), (2, None)])

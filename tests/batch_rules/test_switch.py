@@ -9,7 +9,7 @@ from batch_rules import internals
 from batch_rules.registry import Kind, Registry
 from batch_rules.rules import RULES
 from vmap_conformance import audit
-from vmap_conformance.internals.fallbacks import watching_fallbacks
+from vmap_conformance._torch.fallbacks import watching_fallbacks
 
 X = torch.arange(12.0).reshape(3, 4)
 SUPPORTED_RELEASES = [(2, minor) for minor in range(11, 16)]

@@ -4,10 +4,10 @@ import io
 
 import pytest
 
-from vmap_conformance.records.findings_file import shipped_findings
-from vmap_conformance.records.names import shipped_index
-from vmap_conformance.records.store import SHIPPED, Store
+from vmap_conformance.knowledge.findings_file import shipped_findings
+from vmap_conformance.knowledge.names import shipped_index
 from vmap_conformance.reports.lookup import Lookup
+from vmap_conformance.results.store import SHIPPED, Store
 
 FALLBACK_WARNING = (
     "x.py:3: UserWarning: There is a performance drop because we have not yet implemented the "

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 import batch_rules
 from tests.models.architectures import ARCHITECTURES, SAMPLES
-from vmap_conformance.internals.fallbacks import watching_fallbacks
+from vmap_conformance._torch.fallbacks import watching_fallbacks
 
 # float32, as the models are shipped: some cast to it, and grouped products take nothing wider.
 TOLERANCE = 1e-3  # of the largest entry of each tensor

@@ -6,10 +6,10 @@ from functools import partial
 
 from tests.planted import PLANTED
 from tests.planted.kit import FRONT
-from vmap_conformance.evaluation.session import Session
-from vmap_conformance.isolation.sandbox import Sandbox
-from vmap_conformance.records.check_names import DEFAULT_CHECKS
-from vmap_conformance.records.options import Options
+from vmap_conformance.results.check_names import DEFAULT_CHECKS
+from vmap_conformance.results.options import Options
+from vmap_conformance.runner.sandbox import Sandbox
+from vmap_conformance.runner.session import Session
 
 OF_VMAP = [name for name in DEFAULT_CHECKS if name.startswith("vmap") or name == "grad_vmap"]
 

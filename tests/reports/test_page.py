@@ -3,10 +3,10 @@
 import json
 import re
 
-from vmap_conformance.records.check_names import DEFAULT_CHECKS
-from vmap_conformance.records.result import Status
-from vmap_conformance.records.store import SHIPPED, Store
-from vmap_conformance.reports import glossary
+from vmap_conformance.knowledge import glossary
+from vmap_conformance.results.check_names import DEFAULT_CHECKS
+from vmap_conformance.results.result import Status
+from vmap_conformance.results.store import SHIPPED, Store
 
 
 def page_of(cli, folder, results, notes=""):

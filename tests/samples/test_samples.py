@@ -6,7 +6,7 @@ import torch
 from vmap_conformance.ops.op import Example
 from vmap_conformance.ops.quirks import QUIRKS
 from vmap_conformance.ops.user import from_callable
-from vmap_conformance.records.store import SHIPPED, Store
+from vmap_conformance.results.store import SHIPPED, Store
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.template import Template
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 
 import batch_rules
-from vmap_conformance.records import run_log
-from vmap_conformance.records.changes import Kind, changes_between
-from vmap_conformance.records.options import Options
-from vmap_conformance.records.store import Store
+from vmap_conformance.results import run_log
+from vmap_conformance.results.changes import Kind, changes_between
+from vmap_conformance.results.options import Options
+from vmap_conformance.results.store import Store
 
 # Torch refuses these calls. batch_rules.vmap runs a loop, and the sweep objects to the loop.
 AS_IN_A_LOOP = {

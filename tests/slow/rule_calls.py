@@ -10,7 +10,7 @@ from pathlib import Path
 
 from batch_rules import kernels
 from batch_rules.rules import RULES
-from vmap_conformance.evaluation.session import Session
+from vmap_conformance.runner.session import Session
 
 CALLS = Path(os.environ["RULE_CALLS"])
 NO_OP = "-"  # outside a sweep

@@ -16,10 +16,10 @@ from pathlib import Path
 
 import click
 
-from vmap_conformance.records import run_log
-from vmap_conformance.records.check_names import DEFAULT_CHECKS
-from vmap_conformance.records.result import Status
-from vmap_conformance.records.store import Store
+from vmap_conformance.results import run_log
+from vmap_conformance.results.check_names import DEFAULT_CHECKS
+from vmap_conformance.results.result import Status
+from vmap_conformance.results.store import Store
 
 SCOUTING = ["vmap_strides", "vmap_inplace", "vmap_grad", "jvp_grad"]
 COMPILED = ["compile_vmap", "compile_vmap_grad"]

@@ -6,11 +6,11 @@ from functools import partial
 import pytest
 
 from tests.slow.clean_process import clean_processes
-from vmap_conformance.evaluation.session import Session
-from vmap_conformance.explain.explanation import explain_in_sandbox
-from vmap_conformance.isolation.sandbox import Sandbox
-from vmap_conformance.records.options import Options
-from vmap_conformance.records.store import SHIPPED, Store
+from vmap_conformance.diagnose.explanation import explain_in_sandbox
+from vmap_conformance.results.options import Options
+from vmap_conformance.results.store import SHIPPED, Store
+from vmap_conformance.runner.sandbox import Sandbox
+from vmap_conformance.runner.session import Session
 
 RECORDED = Store(SHIPPED).read(Options().target())
 FAULTS = [key for key, verdict in RECORDED.items() if verdict.status.is_fault]

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from vmap_conformance.records import run_log
-from vmap_conformance.records.options import Options
-from vmap_conformance.records.result import Result, Status
+from vmap_conformance.results import run_log
+from vmap_conformance.results.options import Options
+from vmap_conformance.results.result import Result, Status
 
 SMALL = "tests.fixtures.small_ops:OPS"
 

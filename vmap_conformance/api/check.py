@@ -8,22 +8,22 @@ from typing import Any
 
 import torch
 
+from vmap_conformance._torch.fallbacks import watching_fallbacks
+from vmap_conformance._torch.tf32 import without_tf32
 from vmap_conformance.api.grading import grade
 from vmap_conformance.api.progress import showing_progress
 from vmap_conformance.api.report import Report, ReportEntry
 from vmap_conformance.errors import HarnessError, UsageError, unknown
-from vmap_conformance.evaluation.rehearsal import require_runnable
-from vmap_conformance.evaluation.sized import SizedEvaluator
-from vmap_conformance.internals.fallbacks import watching_fallbacks
-from vmap_conformance.internals.tf32 import without_tf32
 from vmap_conformance.ops.device import DeviceSpoiled
 from vmap_conformance.ops.op import Example, Op
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import preserved_rng, seed_globally
 from vmap_conformance.ops.surroundings import Surroundings
 from vmap_conformance.ops.user import as_arguments, drawn, from_callable
-from vmap_conformance.records.check_names import FIRST_CHECKS, in_order, select_checks
-from vmap_conformance.records.run_header import DEFAULT_BACKEND
+from vmap_conformance.results.check_names import FIRST_CHECKS, in_order, select_checks
+from vmap_conformance.results.run_header import DEFAULT_BACKEND
+from vmap_conformance.runner.dry_run import require_runnable
+from vmap_conformance.runner.sized import SizedEvaluator
 
 Names = str | Sequence[str]
 

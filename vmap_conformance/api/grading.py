@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 from vmap_conformance.api.report import BEYOND_THE_EXAMPLE, ReportEntry
-from vmap_conformance.blame.explanation import explain_with_blame
-from vmap_conformance.evaluation.sized import SizedEvaluator
-from vmap_conformance.evaluation.tally import Tally
-from vmap_conformance.explain.explanation import rules_of
+from vmap_conformance.diagnose.blame import explain_with_blame
+from vmap_conformance.diagnose.explanation import rules_of
 from vmap_conformance.judge import limitations
-from vmap_conformance.records.check_names import LATER_CHECKS
-from vmap_conformance.records.result import Result, Status
+from vmap_conformance.results.check_names import LATER_CHECKS
+from vmap_conformance.results.result import Result, Status
+from vmap_conformance.runner.sized import SizedEvaluator
+from vmap_conformance.runner.tally import Tally
 from vmap_conformance.text import printable
 
 

@@ -4,7 +4,7 @@ import html
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from vmap_conformance.records.result import Status
+from vmap_conformance.results.result import Status
 from vmap_conformance.text import excused_text, plural, printable
 
 # These make up calls that say nothing of the example: no lanes, invalid shapes, other dtypes.

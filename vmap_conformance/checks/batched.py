@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from vmap_conformance.batching import spread as kinds
-from vmap_conformance.batching.spread import place, spread, subsets
+from vmap_conformance.checks import layout_choice as kinds
 from vmap_conformance.checks.case import Case, Check, Promise, Setting, Trial
+from vmap_conformance.checks.layout_choice import place, spread, subsets
 from vmap_conformance.checks.stack import Stack
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.samples import derived

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vmap_conformance.batching.layout import Layout, plain_layout
+from vmap_conformance.checks.layout import Layout, plain_layout
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.tensors import is_inexact, largest
-from vmap_conformance.records.run_header import DEFAULT_BACKEND
+from vmap_conformance.results.run_header import DEFAULT_BACKEND
 from vmap_conformance.samples.focus import Focus
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.precision import coarsest

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from vmap_conformance.batching import spread as kinds
-from vmap_conformance.batching.spread import place, spread, subsets
+from vmap_conformance.checks import layout_choice as kinds
 from vmap_conformance.checks.case import Case
+from vmap_conformance.checks.layout_choice import place, spread, subsets
 from vmap_conformance.checks.stack import JACOBIANS, Stack
 from vmap_conformance.checks.vmap_cases import ODD_FORMS, of_one_dtype, of_other_form
 from vmap_conformance.samples.derived import DEGENERATE, is_made_by

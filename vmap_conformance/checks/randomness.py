@@ -6,10 +6,10 @@ from itertools import product
 
 import torch
 
-from vmap_conformance.batching import spread as kinds
-from vmap_conformance.batching.layout import batch_sample
-from vmap_conformance.batching.spread import place, subsets
+from vmap_conformance.checks import layout_choice as kinds
 from vmap_conformance.checks.case import Case, Check, Promise, Setting, Trial
+from vmap_conformance.checks.layout import batch_sample
+from vmap_conformance.checks.layout_choice import place, subsets
 from vmap_conformance.checks.stack import around_op, vmap_step
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.transforms import forms

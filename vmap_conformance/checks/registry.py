@@ -6,7 +6,7 @@ from vmap_conformance.checks import batched, randomness, stack_cases, strides, v
 from vmap_conformance.checks.case import Check
 from vmap_conformance.checks.derivative_cases import in_place_cases
 from vmap_conformance.checks.stack import Stack
-from vmap_conformance.records.check_names import steps_of
+from vmap_conformance.results.check_names import steps_of
 
 
 def _stack(name: str, projects_batches: bool = True) -> Check:

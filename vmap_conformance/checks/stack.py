@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vmap_conformance.batching.layout import Layout, batch_sample
 from vmap_conformance.checks.case import Case, Promise, Setting, Trial
+from vmap_conformance.checks.layout import Layout, batch_sample
 from vmap_conformance.ops.device import widest_float
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import generator_from

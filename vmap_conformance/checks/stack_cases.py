@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from vmap_conformance.batching.layout import plain_layout
-from vmap_conformance.batching.spread import place
 from vmap_conformance.checks.case import Case
 from vmap_conformance.checks.derivative_cases import (
     batched_and_differentiated,
     differentiated,
     in_odd_forms,
 )
+from vmap_conformance.checks.layout import plain_layout
+from vmap_conformance.checks.layout_choice import place
 from vmap_conformance.checks.stack import JACOBIANS, Stack
 from vmap_conformance.checks.vmap_cases import batched, deepened, nested
 from vmap_conformance.ops.op import NotApplicable

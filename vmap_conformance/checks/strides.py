@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from vmap_conformance.batching.spread import place, subsets
+from vmap_conformance._torch.pytree import tree_leaves
 from vmap_conformance.checks.case import Case, Check, Setting, Trial
+from vmap_conformance.checks.layout_choice import place, subsets
 from vmap_conformance.checks.stack import Stack
-from vmap_conformance.internals.pytree import tree_leaves
 from vmap_conformance.ops.op import NotApplicable
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.tensors import is_inexact

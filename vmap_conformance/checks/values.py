@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from vmap_conformance.batching.spread import place, subsets
 from vmap_conformance.checks.case import Case, Check, Promise, Setting, Trial
+from vmap_conformance.checks.layout_choice import place, subsets
 from vmap_conformance.checks.stack import Stack
 from vmap_conformance.ops.tensors import is_inexact
 from vmap_conformance.samples.derived import arguments_of, inexact_of

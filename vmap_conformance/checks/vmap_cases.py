@@ -4,9 +4,9 @@ import random
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from vmap_conformance.batching import spread as kinds
-from vmap_conformance.batching.spread import place, spread, subsets
+from vmap_conformance.checks import layout_choice as kinds
 from vmap_conformance.checks.case import Case
+from vmap_conformance.checks.layout_choice import place, spread, subsets
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.sample import Sample
 

@@ -13,10 +13,10 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from vmap_conformance.errors import HarnessError, UsageError
-from vmap_conformance.records.atomic import require_writable, writing
-from vmap_conformance.records.names import shipped_index
-from vmap_conformance.records.options import Options
-from vmap_conformance.records.selection import select_ops
+from vmap_conformance.knowledge.names import shipped_index
+from vmap_conformance.knowledge.selection import select_ops
+from vmap_conformance.results.atomic import require_writable, writing
+from vmap_conformance.results.options import Options
 from vmap_conformance.sweep.controller import Controller
 from vmap_conformance.sweep.flags import FLAGS
 from vmap_conformance.sweep.state import CONTROLLER

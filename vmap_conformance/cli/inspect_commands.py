@@ -12,13 +12,13 @@ import click
 
 from vmap_conformance.cli.parameters import options_from, sweep_flags
 from vmap_conformance.errors import UsageError
-from vmap_conformance.records.atomic import write_atomically
-from vmap_conformance.records.check_names import DEFAULT_CHECKS
-from vmap_conformance.records.findings import Findings
-from vmap_conformance.records.findings_file import shipped_findings
-from vmap_conformance.records.result import Key
-from vmap_conformance.records.selection import select_ops
-from vmap_conformance.records.store import Store
+from vmap_conformance.knowledge.findings import Findings
+from vmap_conformance.knowledge.findings_file import shipped_findings
+from vmap_conformance.knowledge.selection import select_ops
+from vmap_conformance.results.atomic import write_atomically
+from vmap_conformance.results.check_names import DEFAULT_CHECKS
+from vmap_conformance.results.result import Key
+from vmap_conformance.results.store import Store
 from vmap_conformance.text import printable
 
 _MAX_NAME = 150  # of an op, in the name of a file
@@ -46,9 +46,9 @@ def explain(op: str, out: Path, **flags: Any) -> None:
     notes = Store.locate(options.expected, bool(options.db)).notes()
     findings = Findings("", []) if options.db else shipped_findings()
 
-    from vmap_conformance.evaluation.session import Session
-    from vmap_conformance.explain.explanation import explain_in_sandbox
-    from vmap_conformance.isolation.sandbox import Sandbox
+    from vmap_conformance.diagnose.explanation import explain_in_sandbox
+    from vmap_conformance.runner.sandbox import Sandbox
+    from vmap_conformance.runner.session import Session
 
     session = Session(options)
     ops = select_ops(list(session.catalog), op, own_ops=bool(options.db))
@@ -88,8 +88,8 @@ def coverage(form: str, **flags: Any) -> None:
     """Which public functions and aten overloads the sweep reaches."""
     options = options_from(flags)
 
-    from vmap_conformance.coverage import measure
-    from vmap_conformance.evaluation.session import Session
+    from vmap_conformance.reach.coverage import measure
+    from vmap_conformance.runner.session import Session
 
     session = Session(options)
     ops = select_ops(list(session.catalog), options.ops, own_ops=bool(options.db))
@@ -115,8 +115,8 @@ def audit(script: str, args: Sequence[str], verify: bool, is_module: bool) -> in
     if not is_module and not Path(script).is_file():
         raise UsageError(f"no such script: {script}")
 
-    from vmap_conformance.auditing.audit import audit as auditing
-    from vmap_conformance.auditing.program import run_program
+    from vmap_conformance.api.auditing.audit import audit as auditing
+    from vmap_conformance.api.auditing.program import run_program
 
     with auditing(verify=verify) as findings:
         status = run_program(script, args, is_module)

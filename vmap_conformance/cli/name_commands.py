@@ -11,16 +11,16 @@ import click
 
 from vmap_conformance.cli.parameters import FILE, deliver, expected_option, output_options
 from vmap_conformance.errors import UsageError
-from vmap_conformance.records.atomic import write_atomically
-from vmap_conformance.records.findings_file import SHIPPED_FINDINGS, read_findings
-from vmap_conformance.records.names import shipped_index
-from vmap_conformance.records.options import Options
-from vmap_conformance.records.selection import select_ops
-from vmap_conformance.records.standings import standings
-from vmap_conformance.records.store import Store
-from vmap_conformance.records.target import installed_torch, minor_version
+from vmap_conformance.knowledge.affected_targets import standings
+from vmap_conformance.knowledge.findings_file import SHIPPED_FINDINGS, read_findings
+from vmap_conformance.knowledge.names import shipped_index
+from vmap_conformance.knowledge.selection import select_ops
 from vmap_conformance.reports import finding_text
 from vmap_conformance.reports.lookup import Lookup
+from vmap_conformance.results.atomic import write_atomically
+from vmap_conformance.results.options import Options
+from vmap_conformance.results.store import Store
+from vmap_conformance.results.target import installed_torch, minor_version
 from vmap_conformance.text import filled, printable
 
 
@@ -91,8 +91,8 @@ def findings(
 @click.option("-o", "--output", type=FILE, required=True, help="Write this file.")
 def index(ops: str | None, output: Path) -> None:
     """Make the index of names, by running every op of the installed torch."""
-    from vmap_conformance.evaluation.session import Session
-    from vmap_conformance.indexing.build import build_index
+    from vmap_conformance.reach.name_index import build_index
+    from vmap_conformance.runner.session import Session
 
     session, earlier = Session(Options()), shipped_index().ops
     chosen = set(select_ops(list(session.catalog), ops))

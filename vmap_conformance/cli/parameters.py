@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import click
 
 from vmap_conformance.errors import UsageError
-from vmap_conformance.records import run_log
-from vmap_conformance.records.atomic import write_atomically
-from vmap_conformance.records.options import Options
 from vmap_conformance.reports import region
+from vmap_conformance.results import run_log
+from vmap_conformance.results.atomic import write_atomically
+from vmap_conformance.results.options import Options
 from vmap_conformance.sweep.flags import FLAGS
 
 Command = TypeVar("Command", bound=Callable[..., Any])

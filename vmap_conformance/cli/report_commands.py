@@ -12,14 +12,14 @@ from vmap_conformance.cli.parameters import (
     partial_option,
 )
 from vmap_conformance.errors import UsageError, unknown
-from vmap_conformance.records import expect_file, run_log
-from vmap_conformance.records.changes import Kind, changes_between, checks_covered
-from vmap_conformance.records.result import Verdicts
-from vmap_conformance.records.store import Store
-from vmap_conformance.records.target import Target
 from vmap_conformance.reports import data_formats, page, terminal
 from vmap_conformance.reports import diff as diff_report
 from vmap_conformance.reports import table as table_report
+from vmap_conformance.results import expect_file, run_log
+from vmap_conformance.results.changes import Kind, changes_between, checks_covered
+from vmap_conformance.results.result import Verdicts
+from vmap_conformance.results.store import Store
+from vmap_conformance.results.target import Target
 from vmap_conformance.text import plural
 
 _FORMATS = {

@@ -14,12 +14,12 @@ from vmap_conformance.cli.parameters import (
     sweep_flags,
 )
 from vmap_conformance.errors import UsageError
-from vmap_conformance.records import run_log
-from vmap_conformance.records.check_names import select_checks
-from vmap_conformance.records.options import Options
-from vmap_conformance.records.selection import select_ops
-from vmap_conformance.records.store import Store
+from vmap_conformance.knowledge.selection import select_ops
 from vmap_conformance.reports import terminal
+from vmap_conformance.results import run_log
+from vmap_conformance.results.check_names import select_checks
+from vmap_conformance.results.options import Options
+from vmap_conformance.results.store import Store
 
 
 def _scheduling_flags(command: Command) -> Command:

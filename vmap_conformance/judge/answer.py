@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from vmap_conformance._torch.compiler import fresh_compiler
 from vmap_conformance.checks.case import Trial
-from vmap_conformance.internals.compiler import fresh_compiler
 from vmap_conformance.judge.compare import entries
 from vmap_conformance.ops.device import has_dtype, watching_health
 from vmap_conformance.ops.quirks import Trait

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vmap_conformance.internals.pytree import same_structure, tree_leaves
+from vmap_conformance._torch.pytree import same_structure, tree_leaves
 from vmap_conformance.ops.op import dtype_name
 from vmap_conformance.ops.tensors import has_arithmetic, largest
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from vmap_conformance._torch.pytree import tree_leaves
 from vmap_conformance.checks.case import Promise, Trial
 from vmap_conformance.checks.randomness import MAX_GAP
 from vmap_conformance.errors import one_line
-from vmap_conformance.internals.pytree import tree_leaves
 from vmap_conformance.judge.answer import Answer, ask_transform
 from vmap_conformance.judge.compare import difference_in_form
 from vmap_conformance.judge.dispute import About, Dispute
@@ -18,7 +18,7 @@ from vmap_conformance.judge.ruling import Ruling, has_constant_lanes, no_verdict
 from vmap_conformance.judge.values import judge_values
 from vmap_conformance.ops.device import DeviceSpoiled
 from vmap_conformance.ops.quirks import Trait
-from vmap_conformance.records.result import Status
+from vmap_conformance.results.result import Status
 from vmap_conformance.transforms.forms import NoGraphRan, distribution_gap
 
 _AGREES = Ruling(Status.PASS, compared=True)

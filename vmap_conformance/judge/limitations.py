@@ -10,7 +10,7 @@ from vmap_conformance.judge.compare import entries
 from vmap_conformance.judge.ruling import Ruling, no_verdict, shortfall
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.tensors import largest
-from vmap_conformance.records.result import Status
+from vmap_conformance.results.result import Status
 from vmap_conformance.transforms.forms import NoGraphRan
 
 _NO_FORWARD_MODE = (

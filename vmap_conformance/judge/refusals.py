@@ -4,7 +4,7 @@ import dis
 import re
 import traceback
 
-from vmap_conformance.internals.compiler import is_from_dynamo, is_graph_break
+from vmap_conformance._torch.compiler import is_from_dynamo, is_graph_break
 
 # Each is how one of torch's messages begins. The first that matches gives the reason code.
 _REFUSALS = {

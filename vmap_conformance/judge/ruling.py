@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from vmap_conformance._torch.pytree import tree_leaves
 from vmap_conformance.checks.case import Trial
-from vmap_conformance.internals.pytree import tree_leaves
 from vmap_conformance.judge.compare import Tolerance, tolerance_for
 from vmap_conformance.ops.tensors import identical
-from vmap_conformance.records.result import Status
+from vmap_conformance.results.result import Status
 from vmap_conformance.transforms.steps import Form
 
 

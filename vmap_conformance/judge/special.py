@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vmap_conformance.internals.pytree import tree_map
+from vmap_conformance._torch.pytree import tree_map
 from vmap_conformance.judge.compare import differing, entries, widened
 from vmap_conformance.judge.dispute import Dispute
 from vmap_conformance.judge.ruling import tolerance_of

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from vmap_conformance._torch.pytree import tree_leaves
 from vmap_conformance.checks.case import Promise, Trial
-from vmap_conformance.internals.pytree import tree_leaves
 from vmap_conformance.judge.answer import Answer
 from vmap_conformance.judge.compare import (
     Tolerance,
@@ -30,7 +30,7 @@ from vmap_conformance.judge.ruling import (
     tolerance_of,
 )
 from vmap_conformance.ops.tensors import largest
-from vmap_conformance.records.result import Status
+from vmap_conformance.results.result import Status
 
 _MAX_ENTRIES_IN_EVIDENCE = 8
 

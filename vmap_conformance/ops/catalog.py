@@ -7,12 +7,12 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from vmap_conformance._torch.opinfo_db import torch_opinfos
 from vmap_conformance.errors import UsageError, one_line, unknown
-from vmap_conformance.internals.opinfo_db import torch_opinfos
 from vmap_conformance.ops.op import Op
 from vmap_conformance.ops.opinfo import from_opinfo
 from vmap_conformance.ops.user import from_entry, from_own_opinfo
-from vmap_conformance.records.result import is_op_name
+from vmap_conformance.results.result import is_op_name
 
 # Makes the op for a device and a dtype's name.
 Catalog = dict[str, Callable[[str, str], Op]]

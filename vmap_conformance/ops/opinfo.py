@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from vmap_conformance.internals import opinfo_db
+from vmap_conformance._torch import opinfo_db
 from vmap_conformance.ops.device import has_dtype
 from vmap_conformance.ops.op import Example, Function, NotApplicable, Op
 from vmap_conformance.ops.parameters import dim_positions, parameters_of
 from vmap_conformance.ops.pinned import all_pins
 from vmap_conformance.ops.quirks import traits_of
-from vmap_conformance.records.target import DEFAULT_DTYPE, DTYPES
+from vmap_conformance.results.target import DEFAULT_DTYPE, DTYPES
 
 _NEAREST_FIRST = ("float64", "complex128", *DTYPES, "float8_e4m3fn")
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}

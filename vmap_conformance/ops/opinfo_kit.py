@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.testing import make_tensor
 
-from vmap_conformance.internals.opinfo_db import opinfo_class
+from vmap_conformance._torch.opinfo_db import opinfo_class
 
 OpInfo, SampleInput, ErrorInput = map(opinfo_class, ("OpInfo", "SampleInput", "ErrorInput"))
 Make = Callable[..., Tensor]  # takes a shape, and the options of `make_tensor`

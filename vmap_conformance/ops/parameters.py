@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from vmap_conformance.internals.schemas import schema_arguments
+from vmap_conformance._torch.schemas import schema_arguments
 
 DIM_NAME = re.compile(r"(\w+_)?(dim(ension)?s?\d?|axis\d?|axes)|source|destination")
 

@@ -18,9 +18,9 @@ import torch
 from torch import Generator, Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from vmap_conformance.internals.compiler import running_eagerly
-from vmap_conformance.internals.hooks import is_transformed, outside_transforms
-from vmap_conformance.internals.pytree import tree_leaves
+from vmap_conformance._torch.compiler import running_eagerly
+from vmap_conformance._torch.hooks import is_transformed, outside_transforms
+from vmap_conformance._torch.pytree import tree_leaves
 from vmap_conformance.ops.tensors import identical
 
 _CONTAINERS = (dict, list, set, deque)

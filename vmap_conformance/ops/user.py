@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vmap_conformance._torch.compiler import compiles, running_eagerly
+from vmap_conformance._torch.pytree import deep_leaves, deep_map
 from vmap_conformance.errors import UsageError, one_line
-from vmap_conformance.internals.compiler import compiles, running_eagerly
-from vmap_conformance.internals.pytree import deep_leaves, deep_map
 from vmap_conformance.ops import modules, vetting
 from vmap_conformance.ops.device import has_dtype
 from vmap_conformance.ops.op import Example, Function, Op
@@ -21,7 +21,7 @@ from vmap_conformance.ops.parameters import dim_positions, parameters_of
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.surroundings import Surroundings
 from vmap_conformance.ops.tensors import in_precision, is_inexact
-from vmap_conformance.records.target import DEFAULT_DTYPE
+from vmap_conformance.results.target import DEFAULT_DTYPE
 
 USERS_TRAITS = Trait.USERS_OWN | Trait.NEEDS_STRIDES | Trait.MAY_STOP_GRADIENTS
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vmap_conformance._torch.pytree import deep_leaves
 from vmap_conformance.errors import UsageError, one_line
-from vmap_conformance.internals.pytree import deep_leaves
 from vmap_conformance.ops.op import Example, dtype_name
 from vmap_conformance.ops.seeding import preserved_torch_rng
 from vmap_conformance.ops.surroundings import Surroundings

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import repeat
 
-from vmap_conformance.records.findings import Finding
+from vmap_conformance.knowledge.findings import Finding
 from vmap_conformance.reports.table import Cell, Row, Table, has_a_fault
 
 _CELL_FIELDS = (*Cell._fields, "findings", "when")

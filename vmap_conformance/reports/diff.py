@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from vmap_conformance.records.changes import Change, grouped
 from vmap_conformance.reports.table import code, escaped, markdown_rows
+from vmap_conformance.results.changes import Change, grouped
 
 
 def as_markdown(title: str, changes: Sequence[Change]) -> Iterator[str]:

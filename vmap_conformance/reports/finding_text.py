@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping
 from textwrap import indent
 
-from vmap_conformance.records.findings import KINDS, Finding, Findings
-from vmap_conformance.records.standings import Presence, Standing
+from vmap_conformance.knowledge.affected_targets import Presence, Standing
+from vmap_conformance.knowledge.findings import KINDS, Finding, Findings
 from vmap_conformance.text import filled, listed, plural
 
 _INTRODUCTION = """\
 # Findings
 
-Written by `vmap-conformance findings` from `vmap_conformance/records/findings.toml`. Edit that
+Written by `vmap-conformance findings` from `vmap_conformance/knowledge/findings.toml`. Edit that
 file, as [lookup.md](lookup.md#editing-the-findings) describes.
 
 {headline}

@@ -5,19 +5,19 @@ from dataclasses import replace
 from itertools import groupby
 
 from vmap_conformance.errors import UsageError
-from vmap_conformance.records import pasted
-from vmap_conformance.records.check_names import in_order
-from vmap_conformance.records.findings import Finding, Findings
-from vmap_conformance.records.findings_file import shipped_findings
-from vmap_conformance.records.names import SUPPORT, NameIndex, shipped_index
-from vmap_conformance.records.resolving import Meaning, Resolver
-from vmap_conformance.records.result import Status
-from vmap_conformance.records.standings import Standing, standings
-from vmap_conformance.records.store import Store
-from vmap_conformance.records.target import Target
-from vmap_conformance.reports import finding_text, glossary
-from vmap_conformance.reports.advice import FALLBACK_WARNING, refusal
+from vmap_conformance.knowledge import glossary, pasted
+from vmap_conformance.knowledge.advice import FALLBACK_WARNING, refusal
+from vmap_conformance.knowledge.affected_targets import Standing, standings
+from vmap_conformance.knowledge.findings import Finding, Findings
+from vmap_conformance.knowledge.findings_file import shipped_findings
+from vmap_conformance.knowledge.names import SUPPORT, NameIndex, shipped_index
+from vmap_conformance.knowledge.resolving import Meaning, Resolver
+from vmap_conformance.reports import finding_text
 from vmap_conformance.reports.safety import EVERYDAY_CHECKS, Record, Safety
+from vmap_conformance.results.check_names import in_order
+from vmap_conformance.results.result import Status
+from vmap_conformance.results.store import Store
+from vmap_conformance.results.target import Target
 from vmap_conformance.text import listed, plural
 
 _MAX_TEXT = 20_000  # of a traceback, the end says most

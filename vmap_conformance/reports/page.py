@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from vmap_conformance.records.result import Status
 from vmap_conformance.reports.page_data import page_data
 from vmap_conformance.reports.table import Table
+from vmap_conformance.results.result import Status
 
 _ASSETS = Path(__file__).with_name("assets")
 _STYLES = ("page", "results")

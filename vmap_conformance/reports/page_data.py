@@ -9,15 +9,15 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import permutations
 from typing import Generic, NamedTuple, TypeVar
 
-from vmap_conformance.records.changes import Change, Kind, checks_covered
-from vmap_conformance.records.findings import Finding
-from vmap_conformance.records.names import SUPPORT, OpNames, shipped_index
-from vmap_conformance.records.pasted import NAME_PATTERNS
-from vmap_conformance.records.result import Key, Status, Verdict
-from vmap_conformance.records.spelling import REWRITES
-from vmap_conformance.records.target import Target
-from vmap_conformance.reports import glossary
+from vmap_conformance.knowledge import glossary
+from vmap_conformance.knowledge.findings import Finding
+from vmap_conformance.knowledge.names import SUPPORT, OpNames, shipped_index
+from vmap_conformance.knowledge.pasted import NAME_PATTERNS
+from vmap_conformance.knowledge.spelling import REWRITES
 from vmap_conformance.reports.table import Table
+from vmap_conformance.results.changes import Change, Kind, checks_covered
+from vmap_conformance.results.result import Key, Status, Verdict
+from vmap_conformance.results.target import Target
 
 Value = TypeVar("Value", bound=Hashable)
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from vmap_conformance.errors import UsageError
-from vmap_conformance.records.atomic import write_atomically
+from vmap_conformance.results.atomic import write_atomically
 
 START = "<!-- vmap-conformance:start -->"
 END = "<!-- vmap-conformance:end -->"

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 
-from vmap_conformance.records.check_names import DEFAULT_CHECKS, in_order
-from vmap_conformance.records.findings import Finding, Findings
-from vmap_conformance.records.result import Grid, Status, Verdict
-from vmap_conformance.records.standings import Standing, standings
-from vmap_conformance.records.target import Target
+from vmap_conformance.knowledge.affected_targets import Standing, standings
+from vmap_conformance.knowledge.findings import Finding, Findings
+from vmap_conformance.results.check_names import DEFAULT_CHECKS, in_order
+from vmap_conformance.results.result import Grid, Status, Verdict
+from vmap_conformance.results.target import Target
 
 # A refusal under any other check is of an unusual call, or of a mode that few programs use.
 EVERYDAY_CHECKS = ("vmap", "grad", "vmap_grad")

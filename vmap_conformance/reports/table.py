@@ -9,14 +9,14 @@ from functools import cache
 from typing import NamedTuple
 
 from vmap_conformance.errors import UsageError
-from vmap_conformance.records.check_names import FIRST_CHECKS, in_groups, in_order, select_checks
-from vmap_conformance.records.findings import Finding, Findings
-from vmap_conformance.records.findings_file import shipped_findings
-from vmap_conformance.records.result import Status, Verdict
-from vmap_conformance.records.selection import select, select_ops
-from vmap_conformance.records.standings import Standing, standings
-from vmap_conformance.records.store import Store
-from vmap_conformance.records.target import Target
+from vmap_conformance.knowledge.affected_targets import Standing, standings
+from vmap_conformance.knowledge.findings import Finding, Findings
+from vmap_conformance.knowledge.findings_file import shipped_findings
+from vmap_conformance.knowledge.selection import select, select_ops
+from vmap_conformance.results.check_names import FIRST_CHECKS, in_groups, in_order, select_checks
+from vmap_conformance.results.result import Status, Verdict
+from vmap_conformance.results.store import Store
+from vmap_conformance.results.target import Target
 
 PARTIAL_NOTICE = "Only some of the ops or checks were run for this target."
 _UNREMARKABLE = (Status.PASS, Status.UNTESTED)

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from vmap_conformance.records.changes import Change, grouped
-from vmap_conformance.records.result import Key, Result, Status, Verdict
+from vmap_conformance.results.changes import Change, grouped
+from vmap_conformance.results.result import Key, Result, Status, Verdict
 from vmap_conformance.text import plural, printable
 
 _MAX_WITH_EVIDENCE = 25

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from vmap_conformance.internals.autograd import passes_through_custom_op
-from vmap_conformance.internals.pytree import deep_leaves
+from vmap_conformance._torch.autograd import passes_through_custom_op
+from vmap_conformance._torch.pytree import deep_leaves
 from vmap_conformance.ops.tensors import is_inexact
 from vmap_conformance.samples.sample import Sample, with_copies
 

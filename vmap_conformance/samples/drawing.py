@@ -8,9 +8,9 @@ from torch import Tensor, contiguous_format
 from vmap_conformance.ops.op import Example, Op
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import seed_globally
+from vmap_conformance.samples.crash_trail import Trail
 from vmap_conformance.samples.sample import LANES, Sample
 from vmap_conformance.samples.template import Template, Tensors
-from vmap_conformance.samples.trail import Trail
 
 # Drawing this many elements only to leave them out costs more than the rest of the op.
 _TOO_COSTLY_TO_REDRAW = 2_000_000

@@ -9,11 +9,11 @@ from vmap_conformance.ops.op import NotApplicable, Op
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import generator_from
 from vmap_conformance.samples import corners, derived, rarities
+from vmap_conformance.samples.crash_trail import Trail
 from vmap_conformance.samples.derived import Derivation
 from vmap_conformance.samples.differentiable import for_derivatives
 from vmap_conformance.samples.drawing import draw_samples
 from vmap_conformance.samples.sample import Sample
-from vmap_conformance.samples.trail import Trail
 from vmap_conformance.samples.variety import has_a_float, modes_of, most_varied, path_of
 from vmap_conformance.samples.vary import with_distinct_lanes
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vmap_conformance.internals.dispatch import KernelCall
-from vmap_conformance.internals.pytree import tensors_in
+from vmap_conformance._torch.dispatch import KernelCall
+from vmap_conformance._torch.pytree import tensors_in
 from vmap_conformance.ops.tensors import is_inexact
 
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vmap_conformance.internals.autograd import write_count
-from vmap_conformance.internals.compiler import running_eagerly
-from vmap_conformance.internals.dispatch import KernelCall, KernelRecorder
-from vmap_conformance.internals.pytree import deep_leaves, tensors_in
+from vmap_conformance._torch.autograd import write_count
+from vmap_conformance._torch.compiler import running_eagerly
+from vmap_conformance._torch.dispatch import KernelCall, KernelRecorder
+from vmap_conformance._torch.pytree import deep_leaves, tensors_in
 from vmap_conformance.ops.device import watching_health
 from vmap_conformance.ops.op import Function, Op, dtype_name
 from vmap_conformance.ops.quirks import Trait
@@ -26,9 +26,9 @@ from vmap_conformance.ops.tensors import (
     is_inexact,
     largest,
 )
+from vmap_conformance.samples.crash_trail import Trail
 from vmap_conformance.samples.precision import computed_in
 from vmap_conformance.samples.template import ArgumentKey, Template, Tensors
-from vmap_conformance.samples.trail import Trail
 
 LANES = 6  # enough for nested batches of 2 by 3; larger batches repeat them
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vmap_conformance.internals.pytree import deep_leaves, deep_map
+from vmap_conformance._torch.pytree import deep_leaves, deep_map
 
 Tensors = tuple[Tensor, ...]
 ArgumentKey = int | str

@@ -8,13 +8,13 @@ from typing import Any
 import pytest
 
 from vmap_conformance.errors import HarnessError, UsageError, from_record
-from vmap_conformance.records.atomic import require_writable
-from vmap_conformance.records.changes import Change
-from vmap_conformance.records.check_names import in_order
-from vmap_conformance.records.options import Options
-from vmap_conformance.records.result import Key, Result, Status
-from vmap_conformance.records.store import Store
 from vmap_conformance.reports import terminal
+from vmap_conformance.results.atomic import require_writable
+from vmap_conformance.results.changes import Change
+from vmap_conformance.results.check_names import in_order
+from vmap_conformance.results.options import Options
+from vmap_conformance.results.result import Key, Result, Status
+from vmap_conformance.results.store import Store
 from vmap_conformance.sweep.ledger import Ledger
 from vmap_conformance.sweep.logbook import Logbook
 from vmap_conformance.text import plural

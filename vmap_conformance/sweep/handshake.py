@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from vmap_conformance.errors import UsageError
-from vmap_conformance.records.result import Key
-from vmap_conformance.records.target import installed_torch
+from vmap_conformance.results.result import Key
+from vmap_conformance.results.target import installed_torch
 from vmap_conformance.version import __version__
 
 

@@ -11,20 +11,20 @@ from typing import Any
 import pytest
 
 from vmap_conformance.errors import HarnessError, UsageError, as_record
-from vmap_conformance.isolation.freezing import loading_for_good, thaw
-from vmap_conformance.isolation.lifetime import die_with_parent
-from vmap_conformance.records.options import Options
-from vmap_conformance.records.result import Key, Verdicts
-from vmap_conformance.records.run_header import parse_shard
-from vmap_conformance.records.selection import select_ops
-from vmap_conformance.records.store import Store
+from vmap_conformance.knowledge.selection import select_ops
+from vmap_conformance.results.options import Options
+from vmap_conformance.results.result import Key, Verdicts
+from vmap_conformance.results.run_header import parse_shard
+from vmap_conformance.results.store import Store
+from vmap_conformance.runner.gc_freeze import loading_for_good, thaw
+from vmap_conformance.runner.lifetime import die_with_parent
 from vmap_conformance.sweep import costs, handshake
 from vmap_conformance.sweep.state import MESSAGE, controller_of, options_of
 from vmap_conformance.sweep.suite import Suite
 
 with loading_for_good():  # these import torch
-    from vmap_conformance.evaluation.session import Session
-    from vmap_conformance.isolation.sandbox import Sandbox
+    from vmap_conformance.runner.sandbox import Sandbox
+    from vmap_conformance.runner.session import Session
 
 
 class SuiteCollector(pytest.Collector):

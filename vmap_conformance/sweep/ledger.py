@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from vmap_conformance.records.changes import Change, in_report_order
-from vmap_conformance.records.check_names import LATER_CHECKS
-from vmap_conformance.records.findings import Finding
-from vmap_conformance.records.findings_file import shipped_findings
-from vmap_conformance.records.options import Options
-from vmap_conformance.records.result import Key, Result, Status, Verdict
-from vmap_conformance.records.run_log import Run
-from vmap_conformance.records.store import Store
+from vmap_conformance.knowledge.findings import Finding
+from vmap_conformance.knowledge.findings_file import shipped_findings
+from vmap_conformance.results.changes import Change, in_report_order
+from vmap_conformance.results.check_names import LATER_CHECKS
+from vmap_conformance.results.options import Options
+from vmap_conformance.results.result import Key, Result, Status, Verdict
+from vmap_conformance.results.run_log import Run
+from vmap_conformance.results.store import Store
 from vmap_conformance.sweep.logbook import Logbook
 
 

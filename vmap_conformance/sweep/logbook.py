@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from vmap_conformance.errors import UsageError
-from vmap_conformance.records import run_log
-from vmap_conformance.records.atomic import open_stream, require_writable, writing
-from vmap_conformance.records.options import Options
-from vmap_conformance.records.result import Key, Result
-from vmap_conformance.records.run_header import CONDITIONS, SELECTION, Header
+from vmap_conformance.results import run_log
+from vmap_conformance.results.atomic import open_stream, require_writable, writing
+from vmap_conformance.results.options import Options
+from vmap_conformance.results.result import Key, Result
+from vmap_conformance.results.run_header import CONDITIONS, SELECTION, Header
 
 
 class Logbook:

@@ -8,7 +8,7 @@ import pytest
 from vmap_conformance.sweep.flags import FLAGS
 
 if TYPE_CHECKING:
-    from vmap_conformance.records.options import Options
+    from vmap_conformance.results.options import Options
     from vmap_conformance.sweep.controller import Controller
 
 CONTROLLER = pytest.StashKey["Controller"]()
@@ -17,7 +17,7 @@ MESSAGE = pytest.StashKey[dict[str, Any]]()
 
 
 def options_of(config: pytest.Config) -> "Options":
-    from vmap_conformance.records.options import Options
+    from vmap_conformance.results.options import Options
 
     given = {flag.field: config.getoption(f"vmap_{flag.field}") for flag in FLAGS}
     return Options(**{field: value for field, value in given.items() if value is not None})

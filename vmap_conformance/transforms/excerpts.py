@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from vmap_conformance.internals.pytree import tree_map
+from vmap_conformance._torch.pytree import tree_map
 from vmap_conformance.transforms.forms import Fn
 
 

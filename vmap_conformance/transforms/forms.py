@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from vmap_conformance.internals.pytree import tree_leaves, tree_map
+from vmap_conformance._torch.pytree import tree_leaves, tree_map
 
 Fn = Callable[..., Any]
 

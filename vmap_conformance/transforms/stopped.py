@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from vmap_conformance.internals.autograd import is_inside_custom_function, write_count
-from vmap_conformance.internals.pytree import tree_leaves, tree_map
+from vmap_conformance._torch.autograd import is_inside_custom_function, write_count
+from vmap_conformance._torch.pytree import tree_leaves, tree_map
 from vmap_conformance.transforms.forms import Fn, replaced
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from vmap_conformance.internals.pytree import tree_map
+from vmap_conformance._torch.pytree import tree_map
 from vmap_conformance.transforms.forms import Fn
 
 

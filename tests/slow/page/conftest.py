@@ -9,7 +9,7 @@ from selenium.webdriver.support.select import Select
 from selenium.webdriver.support.wait import WebDriverWait
 
 from vmap_conformance.cli.main import main
-from vmap_conformance.records.store import SHIPPED
+from vmap_conformance.results.store import SHIPPED
 
 FLAGS = """headless disable-gpu disable-quic no-first-run disable-background-networking
 disable-component-update disable-sync"""

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from vmap_conformance.records.store import SHIPPED
+from vmap_conformance.results.store import SHIPPED
 
 # Each heading, and under it an op and its checks for each line.
 LISTED = """return [...document.querySelectorAll(".changes h2, .changes tbody tr")].map((line) =>

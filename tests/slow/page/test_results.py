@@ -3,9 +3,9 @@
 import pytest
 from selenium.webdriver.common.keys import Keys
 
-from vmap_conformance.records.findings_file import shipped_findings
-from vmap_conformance.records.result import Status, Verdict
-from vmap_conformance.reports import glossary
+from vmap_conformance.knowledge import glossary
+from vmap_conformance.knowledge.findings_file import shipped_findings
+from vmap_conformance.results.result import Status, Verdict
 
 
 def plain(text):

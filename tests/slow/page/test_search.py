@@ -4,8 +4,8 @@ from urllib.parse import quote
 
 import pytest
 
-from vmap_conformance.records.findings_file import shipped_findings
-from vmap_conformance.records.names import shipped_index
+from vmap_conformance.knowledge.findings_file import shipped_findings
+from vmap_conformance.knowledge.names import shipped_index
 
 WARNING = "We have not yet implemented the batching rule for aten::histc. Please file an issue."
 

@@ -1,0 +1,176 @@
+"""The shipped findings against the expect files, and the reading of such a file."""
+
+import re
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.slow.clean_process import clean_processes
+from vmap_conformance.errors import UsageError
+from vmap_conformance.knowledge.affected_targets import Presence, standings
+from vmap_conformance.knowledge.findings_file import read_findings, shipped_findings
+from vmap_conformance.results.check_names import DEFAULT_CHECKS
+from vmap_conformance.results.result import Status, Verdict
+from vmap_conformance.results.store import SHIPPED, Store
+from vmap_conformance.results.target import Target, installed_torch, minor_version
+
+ROOT = Path(__file__).parents[2]
+ENTRY = """
+[roll-zero-dim]
+title = "`roll` rolls the lanes"
+kind = "values"
+calls = "corner"
+what = \"""
+It takes the lanes
+for entries.
+\"""
+when = "Each lane is 0-d."
+workaround = "Skip the call."
+repro = '''
+assert False
+'''
+[[roll-zero-dim.matches]]
+ops = "roll fft.*"
+checks = "vmap vmap_j*"
+statuses = "wrong"
+reasons = "values"
+"""
+WRONG, PASS = Verdict(Status.WRONG, "shape values"), Verdict(Status.PASS)
+
+
+@pytest.fixture(scope="module")
+def grids():
+    store = Store(SHIPPED)
+    return store.grids(store.targets())
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8"):
+        (tmp_path / "findings.toml").write_bytes(text.encode(encoding))
+        return read_findings(tmp_path / "findings.toml")
+
+    return read
+
+
+def test_every_fault_of_float64_has_a_finding(grids):
+    unexplained = [
+        f"{target}: {op} {check}: {verdict}"
+        for target, grid in grids.items()
+        for op, row in grid.items()
+        for check, verdict in row.items()
+        if target.dtype == "float64"
+        and verdict.status.is_fault
+        and not shipped_findings().behind(op, check, verdict)
+    ]
+    assert unexplained == [], "find the cause with `explain`, and add it to findings.toml"
+
+
+def test_every_finding_has_a_fault(grids):
+    assert sorted(standings(shipped_findings(), grids)) == sorted(shipped_findings().by_id)
+
+
+def test_findings_name_only_ops_that_exist(grids):
+    ops = set().union(*grids.values())
+    unknown = [
+        (finding.id, name)
+        for finding in shipped_findings()
+        for match in finding.matches
+        for name in match.ops
+        if not any(map(match._replace(ops=(name,)).names, ops))
+    ]
+    assert unknown == []
+
+
+def test_each_repro_fails_on_its_last_line(grids):
+    """On the earliest recorded release that has the finding."""
+
+    def is_new_here(standing):
+        first = next(target for target, faults in standing.results.items() if faults)
+        return first.torch == minor_version(installed_torch())
+
+    def is_as_told(finding, ending):
+        if ending["signal"]:
+            return ending["signal"] == signal.SIGSEGV and finding.kind == "memory"
+        is_a_slip = ending["error"] in ("NameError", "TypeError", "AttributeError")
+        if finding.kind == "accepts":  # once it is mended, the call itself raises
+            is_a_slip = ending["error"] != "AssertionError"
+        if finding.kind == "error" and finding.errors:
+            is_a_slip = not any(part in ending.get("message", "") for part in finding.errors)
+        return ending["line"] == finding.repro.splitlines()[-1] and not is_a_slip
+
+    findings = shipped_findings()
+    new = [findings.by_id[id_] for id_, s in standings(findings, grids).items() if is_new_here(s)]
+    if not new:
+        pytest.skip("no finding begins in this release")
+    with clean_processes() as run:
+        endings = {finding: run(findings.script(finding)) for finding in new}
+    assert [(f.id, ending) for f, ending in endings.items() if not is_as_told(f, ending)] == []
+
+
+def test_the_committed_page_is_current(cli):
+    page = cli("findings", "--expected", ROOT / "expected")[1]
+    is_current = (ROOT / "docs" / "findings.md").read_text(encoding="utf-8") == page
+    assert is_current, "run `tox -e docs`"
+
+
+def test_a_match_needs_its_op_check_status_and_reason(read):
+    findings = read(ENTRY)
+    assert findings.behind("fft.fft", "vmap_jvp", WRONG) == tuple(findings)
+    assert findings.behind("rolls", "vmap", WRONG) == ()
+    assert findings.behind("roll", "grad", WRONG) == ()
+    assert findings.behind("roll", "vmap", Verdict(Status.ERROR, "values")) == ()
+    assert findings.behind("roll", "vmap", Verdict(Status.WRONG, "shape")) == ()
+    assert read(ENTRY + 'dtypes = "int64"').behind("roll", "vmap", WRONG) == ()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_alike(read, encoding):
+    (finding,) = read(ENTRY.replace("\n", "  \r\n").replace('"corner"', '"Corner"'), encoding)
+    assert (finding.what, finding.repro) == ("It takes the lanes for entries.", "assert False\n")
+    assert not finding.ordinary
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("when =", "wehn =", "[roll-zero-dim]: unknown field 'wehn'; did you mean when"),
+        ('when = "Each lane is 0-d."', "", "[roll-zero-dim]: 'when' is missing"),
+        ('"corner"', "true", "'calls' must be text"),
+        ('"corner"', '"rare"', "'calls' is one of ordinary, corner, not 'rare'"),
+        ('"vmap vmap_j*"', '"vamp"', "[roll-zero-dim]: match 1: unknown check 'vamp'"),
+        ('"wrong"', '"pass"', "match 1: unknown fault 'pass'"),
+        ("[[roll-zero-dim.matches]]", "[roll-zero-dim.matches]", "[[roll-zero-dim.matches]]"),
+        ("roll-zero-dim", "Roll_it", "[Roll_it]: an id is made of"),
+        ('kind = "values"', 'kind = "values"\nupstream = "#123"', "takes https:// addresses"),
+        ('kind = "values"', "kind = values", "not valid TOML: Invalid value (at line 4"),
+        (ENTRY, ENTRY * 2, "not valid TOML"),
+        (ENTRY, "", "it holds no finding"),
+    ],
+)
+def test_a_mistake_is_named(read, old, new, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        read(ENTRY.replace(old, new))
+
+
+def test_releases_and_repairs_come_from_the_results(read):
+    def standing(with_rules):
+        whole = dict.fromkeys(DEFAULT_CHECKS, PASS)
+        rows = {
+            Target("2.13"): whole | {"vmap": WRONG, "vmap_jvp": WRONG},
+            Target("2.13", rules=True): whole | dict.fromkeys(with_rules, WRONG),
+            Target("2.14"): whole,
+            Target("2.15"): {"vmap": PASS},
+            Target("2.16"): {"grad": PASS},
+        }
+        return standings(read(ENTRY), {t: {"roll": row} for t, row in rows.items()})[
+            "roll-zero-dim"
+        ]
+
+    assert standing([]).releases == (
+        "in 2.13; not in 2.14; not seen in the smaller sweep of 2.15; not checked in 2.16"
+    )
+    assert standing([]).with_rules is Presence.ABSENT
+    assert standing(["vmap"]).with_rules is Presence.PARTLY
+    assert standing(["vmap", "vmap_jvp"]).with_rules is Presence.PRESENT

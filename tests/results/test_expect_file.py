@@ -1,0 +1,119 @@
+import pytest
+from expecttest import assert_expected_inline
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from vmap_conformance.errors import UsageError
+from vmap_conformance.results import expect_file, stanzas
+from vmap_conformance.results.check_names import DEFAULT_CHECKS
+from vmap_conformance.results.notes import read_notes
+from vmap_conformance.results.result import Key, Status, Verdict
+
+CLEAN = "format 1\n\n[histc]\nfallback aten::a.Tensor aten::b: vmap vmap_nested\npass: grad\n"
+VERDICTS = {
+    Key("histc", "vmap"): Verdict(Status.FALLBACK, "aten::a.Tensor aten::b"),
+    Key("histc", "vmap_nested"): Verdict(Status.FALLBACK, "aten::a.Tensor aten::b"),
+    Key("histc", "grad"): Verdict(Status.PASS),
+}
+
+
+def read(tmp_path, content):
+    path = tmp_path / "file.txt"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return expect_file.read(path).verdicts
+
+
+def test_rendering():
+    assert_expected_inline(
+        expect_file.render(VERDICTS),
+        """\
+# Written by `vmap-conformance update`. Notes and links belong in notes.txt.
+format 1
+
+[histc]
+fallback aten::a.Tensor aten::b: vmap vmap_nested
+pass: grad
+""",
+    )
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace(" ", "\t"),
+        CLEAN.replace("\n", "  \n\n"),
+        CLEAN.replace("\n", " # why\n# more\n"),
+        CLEAN.rstrip(),
+        "FORMAT 1\n[ histc ]\nPass: GRAD\nFALLBACK ATEN::B aten::a.Tensor : vmap_nested VMAP\n",
+    ],
+)
+def test_files_as_people_save_them(tmp_path, content):
+    assert read(tmp_path, content) == VERDICTS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "<<<<<<< HEAD\n", ":6: unresolved merge conflict"),
+        (CLEAN + "[histc]\n", r":6: duplicate \[histc\], first on line 3"),
+        (CLEAN + "wrong values: grad\n", ":6: duplicate entry for grad"),
+        (CLEAN + "pas: jvp\n", ":6: unknown status 'pas'; did you mean pass"),
+        (CLEAN + "pass: jpv\n", ":6: unknown check 'jpv'; did you mean jvp"),
+        (CLEAN + "pass jvp\n", ":6: expected `status"),
+        (CLEAN.replace("format 1", "format 3"), ":1: format 3 is unknown"),
+        ("", ":1: not an expect file"),
+        (CLEAN.encode() + b"\xff", ":6: not UTF-8"),
+    ],
+)
+def test_damage_is_named_with_its_line(tmp_path, content, message):
+    with pytest.raises(UsageError, match=f"file.txt{message}"):
+        read(tmp_path, content)
+
+
+def test_size_limit(tmp_path):
+    with pytest.raises(UsageError, match="larger than the limit of 16 MiB"):
+        read(tmp_path, b"#" * (stanzas.MAX_BYTES + 1))
+
+
+def test_letter_case_of_ops_is_forgiven_unless_it_tells_two_apart():
+    written = {Key(op, "vmap"): Verdict(Status.PASS) for op in ("ADD", "T")}
+    assert [key.op for key in expect_file.respelled(written, ["add", "t"])] == ["add", "T"]
+
+
+names = st.text("abT_.:|<[]=#é", min_size=1, max_size=8)
+codes = (
+    st.sets(st.sampled_from(["values", "no-rule", "aten::add.Tensor"])).map(sorted).map(" ".join)
+)
+verdicts = st.dictionaries(
+    st.builds(Key, names, st.sampled_from(DEFAULT_CHECKS)),
+    st.builds(Verdict, st.sampled_from(Status), codes),
+)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(verdicts)
+def test_round_trip(tmp_path_factory, verdicts):
+    text = expect_file.render(verdicts)
+    assert read(tmp_path_factory.getbasetemp(), text) == verdicts
+    assert expect_file.render(dict(reversed(verdicts.items()))) == text
+
+
+def test_notes(tmp_path):
+    text = "[add  SUB]\r\nJac*\tjvp: See https://example.org/a#b, issue #1: it is known.\r\n"
+    (tmp_path / "notes.txt").write_text(text, encoding="utf-8-sig")
+    notes = read_notes(tmp_path)
+    assert (
+        notes.about(Key("sub", "jacfwd")) == "See https://example.org/a#b, issue #1: it is known."
+    )
+    assert notes.about(Key("sub", "vmap")) == ""
+
+
+def test_notes_name_an_unknown_check(tmp_path):
+    (tmp_path / "notes.txt").write_text("[add]\nvamp: text\n")
+    with pytest.raises(UsageError, match=r"notes.txt:2: unknown check 'vamp'"):
+        read_notes(tmp_path)

@@ -1,0 +1,1 @@
+"""Every use of private torch API. `tests/_torch` holds the contract for each."""

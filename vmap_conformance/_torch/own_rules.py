@@ -1,0 +1,32 @@
+"""What the audit needs to know of batch_rules beyond its public names."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial, wraps
+from typing import Any
+
+from batch_rules import switch
+from vmap_conformance._torch.hooks import TransformCall, VmapCall, replacing
+from vmap_conformance._torch.pytree import tree_flatten
+
+
+def are_rules_on() -> bool:
+    return switch._installed is not None
+
+
+def intercepting_their_vmap(
+    around: Callable[[Callable[[], Any], TransformCall], Any],
+) -> AbstractContextManager[None]:
+    """Shows a call of `batch_rules.vmap` as one, whatever attempts with `torch.vmap` it makes."""
+
+    def hook(evaluate: Callable[..., Any], task: Any, batch: Any, *more: Any) -> Any:
+        @wraps(task.func)
+        def func(*leaves: Any) -> Any:
+            return batch.call(task.func, leaves)
+
+        leaves, dims = list(batch.leaves), list(batch.dims)
+        structure = tree_flatten([0] * len(leaves))[1]
+        call = VmapCall(func, batch.size, dims, leaves, structure, task.out_dims, {})
+        return around(partial(evaluate, task, batch, *more), call)
+
+    return replacing("batch_rules.control_flow.schedule", "evaluate", hook)

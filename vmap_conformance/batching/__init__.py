@@ -1,1 +1,0 @@
-"""How samples are put into batches."""

@@ -1,0 +1,93 @@
+"""Finds the call behind the ruling on one case of a user's function."""
+
+from collections.abc import Collection
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from vmap_conformance._torch.compiler import running_eagerly
+from vmap_conformance._torch.hooks import fallbacks_raising
+from vmap_conformance._torch.pytree import tree_leaves
+from vmap_conformance.checks.case import Case, Trial
+from vmap_conformance.checks.registry import check_named
+from vmap_conformance.diagnose.bisection import first_to_depart
+from vmap_conformance.diagnose.location import Place
+from vmap_conformance.diagnose.single_call import Alone, Context, alone, first_to_show
+from vmap_conformance.diagnose.trace import Trace
+from vmap_conformance.judge.answer import ask_reference, ask_transform
+from vmap_conformance.judge.compare import Tolerance, difference, difference_in_form
+from vmap_conformance.judge.ruling import Ruling, tolerance_of
+from vmap_conformance.ops.tensors import largest
+from vmap_conformance.results.result import Status
+from vmap_conformance.runner.evaluator import Evaluator
+
+_FAR_OFF = 20  # tolerances, of the largest entry
+
+
+class Culprit(NamedTuple):
+    place: Place = Place()
+    alone: Alone | None = None  # if the call is one of several, and shows the fault by itself
+
+
+def find_culprit(
+    evaluator: Evaluator, check: str, case: Case, ruling: Ruling, suspects: Collection[str]
+) -> Culprit:
+    """`suspects` are the places of earlier wrong values, which only make the search shorter."""
+    shows = partial(_is_like, ruling)
+    context = Context(evaluator.op, check.split("_").count("backward"), case.autocast)
+
+    def trial_of(case: Case) -> Trial:
+        return check_named(check).trial(case, evaluator.setting(evaluator.pools[0]))
+
+    with evaluator.trying(check) as try_case:
+        trace, error = _traced(trial_of(case), ruling.status)
+        if error:
+            place, call = trace.source_of(error)
+            is_part = call and call.returns_a_tensor and trace.calls not in ([], [call])
+            return Culprit(place, alone(call, context, shows) if call and is_part else None)
+        if len(trace.calls) == 1:
+            return Culprit(trace.calls[0].place)
+        if "compile" not in check:
+            # The judge needs hundreds of calls to convict, so it only confirms a rough search.
+            search = partial(first_to_depart, trace.calls, case, suspects=suspects)
+            if "values" in ruling.codes:
+                call = search(lambda x: _is_far_off(trial_of(x)))
+                if call and (found := alone(call, context, shows)):
+                    return Culprit(call.place, found)
+            if call := search(lambda x: shows(try_case(x)[1])):
+                return Culprit(call.place, alone(call, context, shows))
+    found = first_to_show(trace.calls, context, shows)
+    return Culprit(found.call.place, found) if found else Culprit()
+
+
+def _is_far_off(trial: Trial) -> bool:
+    got, want = ask_transform(trial), ask_reference(trial)
+    if got.error or want.error or difference_in_form(got.value, want.value):
+        return not want.error
+    limit = _FAR_OFF * tolerance_of(trial).rtol
+    pairs = zip(tree_leaves(got.value), tree_leaves(want.value))
+    return any(
+        difference(a, b, Tolerance(0, limit * max(largest(b * 1.0), 0.01))) for a, b in pairs
+    )
+
+
+def _is_like(whole: Ruling, part: Ruling) -> bool:
+    if part.status is not whole.status:
+        return False
+    if whole.status is Status.WRONG:
+        # Many ops have a harmless wrong dtype, which must not take the blame for wrong values.
+        return "dtype" in whole.codes or "dtype" not in part.codes
+    return bool(part.codes & whole.codes)
+
+
+def _traced(trial: Trial, status: Status) -> tuple[Trace, Exception | None]:
+    """Runs the side that raises, if one does: the loop for an invalid call that vmap accepts."""
+    trace, sample = Trace(), trial.case.sample
+    traced = replace(sample, fn=trace.around(sample.fn))
+    vars(traced)["eager"] = sample.eager
+    steps = [step for step in trial.steps if step is not trial.compile_step]
+    trial = replace(trial, case=replace(trial.case, sample=traced), steps=steps)
+    forms = trial.reference_forms() if status is Status.ACCEPTS else trial.real_forms()
+    with running_eagerly(), fallbacks_raising() if status is Status.FALLBACK else nullcontext():
+        return trace, ask_reference(trial, forms).error

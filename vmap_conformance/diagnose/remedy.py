@@ -1,0 +1,144 @@
+"""What to do about a fault, a refusal or a fallback."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from itertools import combinations
+from typing import Any
+
+import torch
+
+import batch_rules
+from vmap_conformance.checks.case import Case
+from vmap_conformance.diagnose.location import Place, name_of
+from vmap_conformance.diagnose.recorded_faults import (
+    load_record,
+    recorded_causes,
+    release_that_fixed,
+)
+from vmap_conformance.judge.ruling import Ruling
+from vmap_conformance.knowledge.findings import Finding
+from vmap_conformance.knowledge.findings_file import shipped_findings
+from vmap_conformance.ops.seeding import preserved_rng
+from vmap_conformance.results.result import Status, Verdict
+from vmap_conformance.runner.evaluator import Evaluator
+
+RULES_REPAIR_IT = "batch_rules repairs it (tried): run under `with batch_rules.enabled():`"
+_FOLLOWS = "batch_rules.vmap follows this branch (tried): call it in place of torch.vmap"
+_WORKS_TOO = "batch_rules.vmap gives the right result (tried): call it in place of torch.vmap"
+_RUNS_APART = "batch_rules.vmap gives the right result (tried), but by running the lanes one by one"
+_CHECKPOINTING = (
+    "torch.func cannot differentiate through checkpointing: call the function directly, or for a "
+    "Hugging Face model `gradient_checkpointing_disable()`; vmap's `chunk_size` also saves memory"
+)
+_NO_PLAIN_AUTOGRAD = (
+    "under a transform, take a derivative with `torch.func.grad` or `vjp`, in place of "
+    "`requires_grad_` and `backward`"
+)
+_BY_CODE = {
+    "shared-running-stats": "batch norm cannot update running statistics that the lanes share: "
+    "call `.eval()`, use GroupNorm, or set `track_running_stats=False`, as "
+    "`torch.func.replace_all_batch_norm_modules_(model)` does",
+    "no-setup-context": "give the autograd.Function a `setup_context` staticmethod, and take `ctx` "
+    "out of its `forward`; for vmap, also set `generate_vmap_rule = True` or write `vmap`",
+    "custom-op-grad": "wrap the op in an autograd.Function with `setup_context`",
+    "custom-op-zero-tangent": "wrap the op in an autograd.Function with `setup_context` and `jvp`",
+}
+_FOR_OWN_FUNCTIONS = {
+    "no-rule": "set `generate_vmap_rule = True` on the autograd.Function, or write its `vmap`",
+    "no-forward-ad": "give the autograd.Function a `jvp` staticmethod",
+}
+
+
+class _FollowingApi:
+    """torch.func with `batch_rules.vmap` for its vmap."""
+
+    ran_lanes_apart = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch.func, name)
+
+    def vmap(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        def mapped(*args: Any) -> Any:
+            with warnings.catch_warnings(record=True) as caught:
+                output = batch_rules.vmap(function, **options)(*args)
+            for warning in caught:
+                self.ran_lanes_apart |= "one by one" in str(warning.message)
+                warnings.warn(warning.message, stacklevel=1)  # the judge looks for fallbacks
+            return output
+
+        return mapped
+
+
+@cache
+def warm_up() -> None:
+    """Does once, in this process, the lazy work that every forked child would repeat."""
+    with suppress(Exception), warnings.catch_warnings(), preserved_rng():
+        warnings.simplefilter("ignore")
+        load_record()
+        name_of(torch.add)
+        batch_rules.covers("")  # each rule finds out whether this torch needs it
+
+
+def known_remedies(place: Place, ruling: Ruling, checks: Iterable[str]) -> Iterator[str]:
+    """Those that need no trial. `checks` are those under which the record may have the op."""
+    if "checkpoint" in place.op.lower():
+        yield _CHECKPOINTING
+        return
+    if place.op.endswith(("Tensor.requires_grad_", "Tensor.backward")):
+        yield _NO_PLAIN_AUTOGRAD
+    known = _BY_CODE | (_FOR_OWN_FUNCTIONS if place.op.endswith(".apply") else {})
+    yield from (known[code] for code in sorted(ruling.codes) if code in known)
+    verdict = Verdict(ruling.status, " ".join(ruling.codes))
+    if release := release_that_fixed(place.op, _with_their_parts(checks), verdict):
+        yield f"torch {release} has fixed it, by the results on record for {place.op}"
+
+
+def known_causes(place: Place, ruling: Ruling, checks: Iterable[str]) -> list[Finding]:
+    """The findings on record that fit the op, the checks and, for an error, its message."""
+    by_id = shipped_findings().by_id
+    if named := [by_id[code] for code in sorted(ruling.codes) if code in by_id]:
+        return named  # a limitation of torch's machinery, whose reason code is its id
+    causes = recorded_causes(place.op, ruling.status, _with_their_parts(checks))
+    if ruling.status is not Status.ERROR:
+        return causes
+    return [cause for cause in causes if not cause.errors or cause.raises(ruling.detail)]
+
+
+def _with_their_parts(checks: Iterable[str]) -> set[str]:
+    """The record has `jacfwd_jacfwd`, but not `vmap_jacfwd_jacfwd`."""
+    return {
+        "_".join(steps[start:end])
+        for steps in (check.split("_") for check in checks)
+        for start, end in combinations(range(len(steps) + 1), 2)
+    }
+
+
+def tried_remedies(evaluator: Evaluator, check: str, case: Case, before: Ruling) -> Iterator[str]:
+    """Runs the case again with batch_rules, and tells what that changes for the better."""
+    with batch_rules.enabled(), evaluator.trying(check) as try_case:
+        after = try_case(case)[1]
+    remedy, name = RULES_REPAIR_IT, "batch_rules"
+    if after.status in (Status.UNSUPPORTED, Status.ERROR) and case.layouts:
+        following = _FollowingApi()
+        vectorised = _FOLLOWS if "data-dependent" in after.codes else _WORKS_TOO
+        with evaluator.trying(check, api=following) as try_case:
+            followed = try_case(case)[1]
+        if followed.status.works or "data-dependent" in after.codes:
+            after, name = followed, "batch_rules.vmap"
+            remedy = _RUNS_APART if following.ran_lanes_apart else vectorised
+    if after.status is Status.UNTESTED or (after.status, after.codes) == (
+        before.status,
+        before.codes,
+    ):
+        return
+    left = f"{after.status} {' '.join(sorted(after.codes))}"
+    if after.status is Status.PASS:
+        yield remedy
+    elif after.status.works and not before.status.works:
+        yield f"{remedy}; a {left} remains"
+    elif after.status.works and (gone := before.codes - after.codes):
+        yield f"batch_rules has a rule for {' '.join(sorted(gone))} (tried); a {left} remains"
+    elif not after.status.is_fault and after.detail != before.detail:
+        yield f"{name} is not enough (tried): with it the case is {left}: {after.detail}"

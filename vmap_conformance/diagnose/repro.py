@@ -1,0 +1,129 @@
+"""A script that shows one case's fault with nothing but torch. It exits 0 once that is fixed."""
+
+import ast
+import inspect
+import re
+import textwrap
+from collections.abc import Sequence
+
+import torch
+
+from vmap_conformance._torch import autograd
+from vmap_conformance.checks.case import Promise, Trial
+from vmap_conformance.checks.randomness import MAX_GAP
+from vmap_conformance.diagnose.source import Source, function_source
+from vmap_conformance.judge import compare
+from vmap_conformance.judge.ruling import Evidence, Ruling, tolerance_of
+from vmap_conformance.ops import encoders
+from vmap_conformance.ops.tensors import in_double
+from vmap_conformance.results.result import Status
+from vmap_conformance.text import printable
+from vmap_conformance.transforms import excerpts, forms, stopped, widening
+from vmap_conformance.transforms.steps import Form
+
+# What a script may copy.
+_HELPERS = {
+    name: value
+    for module in (excerpts, forms, stopped, widening, autograd, encoders)
+    for name, value in vars(module).items()
+    if getattr(value, "__module__", None) == module.__name__
+} | {"widened": compare.widened}
+_IN_DOUBLE = (
+    "[x.cdouble() if x.is_complex() else x.double() if x.is_floating_point() else x "
+    "for x in inputs]"
+)
+_NO_TF32 = "torch.backends.cudnn.allow_tf32 = False"
+_ENTRIES = "torch.cat([widened(y).double().flatten() for y in tree_leaves({})])[at]"
+
+
+class _ScriptSource(Source):
+    def name_of(self, function: object) -> str | None:
+        name = getattr(function, "__name__", "")
+        if _HELPERS.get(name) is function:
+            return name
+        if getattr(function, "__module__", "") == "torch._functorch.deprecated":
+            self.imports.add("import functorch")
+            return f"functorch.{name}"
+        return super().name_of(function)
+
+
+def script(title: str, trial: Trial, ruling: Ruling, setup: Sequence[str] = ()) -> str:
+    """`setup` holds the lines that install the rules which were on."""
+    source = _ScriptSource()
+    function = function_source(trial.case.sample, source)
+    inputs = "".join(f"\n    {source.tensor(tensor)}," for tensor in trial.inputs)
+    body = "\n".join([f"inputs = [{inputs}\n]", *_test(trial, ruling, source)])
+    definitions = [*source.definitions, function, *_helpers_used_by(f"{function}\n{body}")]
+    if any(definition.startswith("@cache") for definition in definitions):
+        source.imports.add("from functools import cache")
+    pytree = [name for name in ("tree_leaves", "tree_map") if name in "".join([*definitions, body])]
+    imports = ["import torch", *sorted(source.imports), *setup]
+    imports += [f"from torch.utils._pytree import {', '.join(pytree)}"] * bool(pytree)
+    imports += [_NO_TF32] * trial.case.sample.op.device.startswith("cuda")
+    about = f"{title} (torch {torch.__version__}): {printable(ruling.detail)}"
+    comment = textwrap.fill(about, 100, initial_indent="# ", subsequent_indent="# ")
+    sections = ["\n".join([comment, *imports]), *definitions, "\n".join([*source.constants, body])]
+    return "\n\n\n".join(sections) + "\n"
+
+
+def _test(trial: Trial, ruling: Ruling, source: Source) -> list[str]:
+    def composed(layers: Sequence[Form]) -> str:
+        text = "f"
+        for form in reversed(layers):
+            text = source.call(source.literal(form.func), (), form.keywords, first=text)
+        return text
+
+    got = f"got = {composed(trial.real_forms())}(*inputs)"
+    want = f"want = {composed(trial.reference_forms())}(*inputs)"
+    if ruling.status is Status.ACCEPTS:
+        lines = []
+        if trial.promise is not Promise.REFUSES:
+            lines = ["try:", f"    {want}", "except Exception as error:"]
+            lines += ["    print('the loop raises:', error)", "else:", "    raise SystemExit"]
+        lines += ["try:", f"    {got}", "except Exception:", "    raise SystemExit from None"]
+        return [*lines, "raise AssertionError(f'vmap should raise, but returned {got}')"]
+    if ruling.status is Status.FALLBACK:
+        source.imports.add("import warnings")
+        return ['warnings.filterwarnings("error", "There is a performance drop")', got]
+    if ruling.status is not Status.WRONG:
+        return [got] if ruling.status is Status.UNSUPPORTED else [want, got]
+    if "distribution" in ruling.codes:
+        gaps = "map(distribution_gap, tree_leaves(got), tree_leaves(want))"
+        return [want, got, f"assert max({gaps}) <= {MAX_GAP}, 'not the distribution of the loop'"]
+    if "structure" in ruling.codes:
+        return [want, got, "assert tree_map(lambda _: 0, got) == tree_map(lambda _: 0, want)"]
+    tolerance, entries, differences = ruling.evidence or Evidence(tolerance_of(trial))
+    if differences:
+        is_wide = all(x is in_double(x) for x in trial.inputs)
+        widens_itself = differences[0].keywords.get("on_cpu")
+        inputs = "inputs" if is_wide or widens_itself else _IN_DOUBLE
+        want = f"want = {composed(differences)}(*{inputs})"
+    lines = [want, got]
+    if entries is not None:
+        lines.append(f"at = {list(entries)}  # the entries that are furthest off")
+        lines += [f"{side} = {_ENTRIES.format(side)}" for side in ("got", "want")]
+    limits = f"rtol={tolerance.rtol:.1g}, atol={tolerance.atol:.1g}"
+    return [*lines, f"torch.testing.assert_close(got, want, {limits}, equal_nan=True)"]
+
+
+def _helpers_used_by(code: str) -> list[str]:
+    found: dict[str, str] = {}
+    pending = [code]
+    while pending:
+        for name in re.findall(r"\w+", pending.pop()):
+            if name in _HELPERS and name not in found:
+                found[name] = _without_annotations(inspect.getsource(_HELPERS[name]))
+                pending.append(re.sub(r'""".*?"""', "", found[name], flags=re.DOTALL))
+    return list(found.values())
+
+
+def _without_annotations(definition: str) -> str:
+    tree = ast.parse(definition)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.FunctionDef):
+            node.returns = None
+        elif isinstance(node, ast.AnnAssign):
+            node.annotation = ast.Name("list")
+    return ast.unparse(tree)

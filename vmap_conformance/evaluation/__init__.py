@@ -1,1 +1,0 @@
-"""Runs the cases of one op under one check, and adds their rulings up to a result."""

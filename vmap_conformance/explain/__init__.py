@@ -1,1 +1,0 @@
-"""Shrinks a fault, says what makes it pass, and writes its script."""

@@ -1,1 +1,0 @@
-"""The child process that evaluates ops, and what its death means."""

@@ -1,0 +1,184 @@
+"""What each check, status and reason code means, in words for a reader who is new to the project.
+
+Backticks mark code. Nothing else in these texts is markup.
+"""
+
+from vmap_conformance.results.check_names import steps_of
+from vmap_conformance.results.result import Status
+
+_AUTOGRAD = "must equal plain autograd and finite differences."
+_TWICE = "must equal plain autograd applied twice, and finite differences."
+_THRICE = "must equal plain autograd applied three times, and finite differences."
+
+CHECKS = {
+    "vmap": "`vmap(f)` must equal a Python loop over the batch, with its results stacked.",
+    "vmap_nested": "`vmap(vmap(f))` must equal two nested loops.",
+    "vmap_empty": "On a batch of size 0, `vmap(f)` must give the shape and dtype of a loop.",
+    "vmap_inplace": "The op's in-place variant under `vmap` must return what a loop returns, and "
+    "leave the same values in its input. Writing a batch into an unbatched tensor must raise.",
+    "vmap_random": 'A random op must obey `randomness`: "error" raises, "same" gives all lanes '
+    'one draw, and "different" gives independent draws from the right distribution.',
+    "vmap_errors": "A call that is invalid in a loop, such as one with a wrong rank, size or dim, "
+    "must also raise under `vmap`.",
+    "vmap_dtypes": "With mixed dtypes, 0-d operands or autocast, `vmap(f)` must promote types as "
+    "a loop does, and raise where it does.",
+    "vmap_values": "One lane holds NaN, an infinity, a huge value or an index out of range. "
+    "`vmap(f)` must still equal a loop, and raise where it does.",
+    "vmap_strides": "With lanes that are transposed, channels-last or expanded, `vmap(f)` must "
+    "equal a loop, and a `view` of the result must work where it does in the loop.",
+    "grad": f"`grad(f)`, the gradient in reverse mode, {_AUTOGRAD}",
+    "jvp": f"`jvp(f)`, a directional derivative in forward mode, {_AUTOGRAD}",
+    "jacrev": f"`jacrev(f)`, the Jacobian in reverse mode, {_AUTOGRAD}",
+    "jacfwd": f"`jacfwd(f)`, the Jacobian in forward mode, {_AUTOGRAD}",
+    "vmap_grad": "`vmap(grad(f))`, or per-sample gradients, must equal a loop of plain autograd.",
+    "vmap_jvp": "`vmap(jvp(f))` must equal a loop of directional derivatives by plain autograd.",
+    "grad_vmap": "`grad(vmap(f))` must equal plain autograd through a loop.",
+    "vmap_jvp_inplace": "`vmap(jvp(f))` of the in-place variant must equal a loop of directional "
+    "derivatives, also when the lanes share the primal or the tangent.",
+    "backward_vmap_grad": "`backward()` through per-sample gradients, as in MAML, must equal plain "
+    "autograd through a loop of gradients, and finite differences.",
+    "hessian": f"`hessian(f)`, forward mode over reverse mode, {_TWICE}",
+    "jacfwd_jacfwd": f"`jacfwd(jacfwd(f))`, forward mode over forward mode, {_TWICE}",
+    "jacrev_jacfwd": f"`jacrev(jacfwd(f))`, reverse mode over forward mode, {_TWICE}",
+    "jacrev_jacrev": f"`jacrev(jacrev(f))`, reverse mode over reverse mode, {_TWICE}",
+    "jvp_grad": f"`jvp(grad(f))`, a Hessian-vector product with no vmap in it, {_TWICE}",
+    "grad_grad_grad": f"`grad(grad(grad(f)))`, a third derivative, {_THRICE}",
+    "grad_jvp_grad": f"`grad(jvp(grad(f)))`, a third derivative in mixed modes, {_THRICE}",
+    "jvp_jvp_jvp": f"`jvp(jvp(jvp(f)))`, a third derivative in forward mode, {_THRICE}",
+}
+
+STATUSES = {
+    Status.CRASH: "The process died or ran out of memory.",
+    Status.TIMEOUT: "The process was killed at the time limit.",
+    Status.WRONG: "Some call silently gives another result than the reference.",
+    Status.ACCEPTS: "Some invalid call returns a result where the reference raises.",
+    Status.ERROR: "Some call raises by accident where the reference works.",
+    Status.UNSUPPORTED: "Some call is refused on purpose, with an error that says so.",
+    Status.FALLBACK: "The result is right but slow: torch has no batching rule, and loops.",
+    Status.PASS: "Every call that was compared agreed with the reference.",
+    Status.UNTESTED: "Nothing could be compared, usually because the check does not apply.",
+}
+
+_UNBATCHED_OUTPUT = (
+    "A limitation of vmap itself: it misplaces an output that no batched input reaches, unless "
+    "`out_dims` is 0."
+)
+_ZERO_TANGENT = (
+    "A limitation of PyTorch: a custom op with `register_autograd` has no forward mode, and its "
+    "tangent is silently zero."
+)
+
+REASONS = {
+    Status.CRASH: {
+        "out-of-memory": "The transform ran out of memory, and the reference did not.",
+        "unbatched-output": _UNBATCHED_OUTPUT,
+    },
+    Status.WRONG: {
+        "values": "The values differ by more than rounding explains.",
+        "nan": "One side has NaN or an infinity where the other does not.",
+        "shape": "The result has another shape.",
+        "dtype": "The result has another dtype.",
+        "structure": "The outputs differ in number or nesting.",
+        "distribution": "The lanes are not independent draws from the loop's distribution.",
+        "derivative": "The derivative contradicts finite differences. Plain autograd is wrong too.",
+        "derivative-nan": "The derivative is NaN or infinite where finite differences find a "
+        "number. Plain autograd is wrong too.",
+        "custom-op-zero-tangent": _ZERO_TANGENT,
+        "unbatched-output": _UNBATCHED_OUTPUT,
+    },
+    Status.ACCEPTS: {
+        "rank": "An argument had an invalid number of dims.",
+        "size": "The sizes of the arguments did not fit together.",
+        "dim": "A `dim` was out of range.",
+        "dtype": "An argument had a dtype that the op rejects.",
+        "listed": "The call is one that the op's OpInfo lists among its `error_inputs`.",
+        "values": "One lane held a value that the op rejects, such as an index out of range.",
+        "autocast": "The loop rejects the call under autocast.",
+        "unbatched-self": "Several lanes were written in place into one unbatched tensor.",
+        "randomness": 'The op drew random numbers under `randomness="error"`.',
+        "unbatched-output": _UNBATCHED_OUTPUT,
+    },
+    Status.ERROR: {"unbatched-output": _UNBATCHED_OUTPUT},
+    Status.UNSUPPORTED: {
+        "no-rule": "There is no batching rule, and torch's fallback loop cannot run this op.",
+        "data-dependent": "The output's shape or the control flow depends on a tensor's values.",
+        "no-forward-ad": "The op, or its backward, has no formula for forward mode.",
+        "no-derivative": "The op, or its backward, has no formula for this derivative.",
+        "randomness": "vmap does not support this random op under this `randomness` or batching.",
+        "no-setup-context": "The `autograd.Function` has no `setup_context`, which `torch.func` "
+        "needs.",
+        "non-tensor-output": "The op returns something other than tensors.",
+        "not-implemented": "torch says that this case is not implemented yet.",
+        "shared-running-stats": "Batch norm would update running statistics that the lanes share.",
+        "shared-write": "The function writes a batch in place into a tensor that the lanes share.",
+        "graph-break": "`torch.compile` cannot capture the function as one graph.",
+        "does-not-compile": "The op does not compile even without a transform.",
+        "custom-op-grad": "A limitation of PyTorch: `torch.func` cannot differentiate a custom op "
+        "with `register_autograd`.",
+        "custom-op-zero-tangent": _ZERO_TANGENT,
+        "unbatched-output": _UNBATCHED_OUTPUT,
+    },
+    Status.PASS: {"trivial": "All that was compared was empty, constant or zero."},
+    Status.UNTESTED: {
+        "no-tensor-input": "The op takes no tensor, so there is nothing to transform.",
+        "not-differentiable": "No output has a derivative with respect to an input.",
+        "not-random": "The op draws no random numbers.",
+        "no-inplace-variant": "The op has no in-place variant.",
+        "no-invalid-input": "No call was found that the plain op rejects.",
+        "no-values-to-change": "No input has values that a special one could replace.",
+        "addresses-storage": "The op reads raw storage, so other strides are another input.",
+        "undefined-on-samples": "torch leaves the derivative undefined on this op's samples.",
+        "nothing-comparable": "No call gave a result that the reference could judge.",
+        "fails-eagerly": "Every sample raises even without a transform.",
+        "other-devices-only": "The op does not run on this device.",
+        "spoils-the-device": "Even without a transform, its samples leave the device unusable.",
+        "other-dtypes-only": "The op does not support this dtype.",
+        "no-samples": "The op has no sample calls.",
+        "too-large": "Every sample is over the size limit.",
+        "random-when-traced": "The op draws random numbers, which tracing would change.",
+    },
+}
+
+TERMS = {
+    "batch_rules": "A Python package that comes with vmap-conformance. It registers the batching "
+    "rules and derivative formulas that torch lacks or gets wrong, without rebuilding torch. "
+    "Run your code inside `with batch_rules.enabled():` to use them.",
+    "stock torch": "torch as it is released, without `batch_rules`.",
+    "fault": "A result of `crash`, `timeout`, `wrong`, `accepts` or `error`. A result has the "
+    "worst status among all the calls tried, so one bad call makes a fault.",
+    "ordinary call": "A call with everyday arguments. If one can meet a fault, read the finding "
+    "before you use the op.",
+    "corner case": "A fault that needs an unusual call, such as a 0-d tensor, an empty batch or "
+    "`dim=()`.",
+    "reference": "What a transform must equal: a Python loop in place of `vmap`, and plain "
+    "autograd or finite differences in place of a derivative.",
+    "lane": "One element of a batch. Every lane is given different data.",
+    "test op": "An op that exists only in torch's own tests, to exercise `autograd.Function` or "
+    "`torch.library`. No program calls it, and some are faulty on purpose.",
+}
+
+
+def about_check(name: str) -> str:
+    if name in CHECKS:
+        return CHECKS[name]
+    steps = steps_of(name)
+    call = "(".join([*steps, "f"]) + ")" * len(steps)
+    return f"`{call}` must equal the same computation done with loops and plain autograd."
+
+
+def about_word(word: str) -> list[str]:
+    """Every meaning that the reports give it: as a check, a status, a reason code or a term."""
+    word = word.lower().removeprefix("torch.").removeprefix("func.")
+    statuses = {str(status): text for status, text in STATUSES.items()}
+    kinds = {"a check": CHECKS, "a status": statuses, "a term": TERMS}
+    kinds |= {f"a reason for `{status}`": codes for status, codes in REASONS.items()}
+    return [f"{word} is {kind}. {texts[word]}" for kind, texts in kinds.items() if word in texts]
+
+
+def about_reason(status: Status, code: str) -> str:
+    """Empty for a code that this version does not know, as in a file that a newer one wrote."""
+    if known := REASONS.get(status, {}).get(code.lower()):
+        return known
+    if status is Status.FALLBACK:
+        return "This overload has no batching rule, so vmap calls it once for each lane."
+    return "The type of the exception that was raised." if status is Status.ERROR else ""

@@ -1,0 +1,165 @@
+"""What the sweep reaches of the installed torch, found by watching it run."""
+
+import inspect
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from textwrap import fill
+from types import FrameType
+from typing import Any, NamedTuple
+
+from vmap_conformance._torch import dispatch
+from vmap_conformance._torch.fallbacks import watching_fallbacks
+from vmap_conformance._torch.opinfo_db import without_reseeding
+from vmap_conformance.ops.op import NotApplicable
+from vmap_conformance.reach.overloads import run_each_kind_of_case
+from vmap_conformance.results.result import Result
+from vmap_conformance.runner.sandbox import Sandbox
+from vmap_conformance.runner.session import Session
+from vmap_conformance.samples.pool import Pool
+
+NAMESPACES = (
+    *("torch", "torch.nn.functional", "torch.linalg"),
+    *("torch.fft", "torch.special", "torch._C._nn"),
+)
+# The other checks repeat these ones' ops in other layouts.
+_CHECKS = ("vmap", "vmap_inplace", "vmap_random", "vmap_grad", "vmap_jvp")
+_SUPPORT = ("rule", "decomposition", "fallback", "nothing")
+
+
+class Reach(NamedTuple):
+    functions: set[str]
+    overloads: set[str]
+
+
+@dataclass(frozen=True)
+class Coverage:
+    functions: dict[str, dict[str, bool]]  # by namespace and name, whether a sample calls it
+    overloads: dict[str, tuple[str, bool]]  # its support, and whether it got a batched tensor
+    unreached_rules: dict[str, str]  # why, for each overload that has a rule and was not reached
+    lost: list[str]  # ops and checks whose process died, so that their reach is unknown
+
+    def to_json(self) -> str:
+        overloads = {k: {"support": s, "reached": r} for k, (s, r) in self.overloads.items()}
+        return json.dumps({**vars(self), "overloads": overloads})
+
+    def __str__(self) -> str:
+        counts = Counter(self.overloads.values())
+        lines = ["Public functions that some sample reaches"]
+        lines += [f"  {k}: {sum(v.values())}/{len(v)}" for k, v in self.functions.items()]
+        lines.append("aten overloads reached with a batched tensor, by what vmap has for them")
+        for kind in _SUPPORT:
+            reached = counts[kind, True]
+            lines.append(f"  {kind}: {reached}/{reached + counts[kind, False]}")
+        lines += [f"Not counted, since the process died: {', '.join(self.lost)}"] * bool(self.lost)
+        lines += ["", "Rules that are not reached"]
+        lines += [f"  {name:<64} {why}" for name, why in self.unreached_rules.items()]
+        for namespace, found in self.functions.items():
+            missed = " ".join(name for name, is_reached in found.items() if not is_reached)
+            text = fill(missed, 100, initial_indent="  ", subsequent_indent="  ")
+            lines += ["", f"No sample reaches these in {namespace}", text]
+        lines += ["", "Each aten overload"]
+        for name, (support, is_reached) in self.overloads.items():
+            lines.append(f"  {name:<64} {support:<14} {'reached' if is_reached else 'not reached'}")
+        return "\n".join(lines)
+
+
+def measure(session: Session, ops: Sequence[str]) -> Coverage:
+    support = {name: dispatch.batching_support(name) for name in dispatch.aten_overloads()}
+    reach, lost = Reach(set(), set()), []
+    with Sandbox(session, partial(Session, session.options)) as sandbox:
+        for op, check in ((op, check) for op in ops for check in _CHECKS):
+            found = sandbox.run(_reach, op, check)
+            if isinstance(found, Result):
+                lost.append(f"{op} under {check}")
+            else:
+                reach.functions.update(found.functions)
+                reach.overloads.update(found.overloads)
+    functions = {
+        namespace: {name: f"{namespace}.{name}" in reach.functions for name in _public(namespace)}
+        for namespace in NAMESPACES
+    }
+    overloads = {name: (kind, name in reach.overloads) for name, kind in support.items()}
+    device = session.options.device
+    unreached = {
+        name: "no sample calls it" if dispatch.runs_on(name, device) else f"no {device} kernel"
+        for name, found in overloads.items()
+        if found == ("rule", False)
+    }
+    return Coverage(functions, overloads, unreached, lost)
+
+
+def _public(namespace: str) -> dict[str, Any]:
+    members = vars(import_module(namespace))
+    return {
+        name: value
+        for name, value in sorted(members.items())
+        if not name.startswith("_")
+        and (inspect.isbuiltin(value) or inspect.isfunction(value))
+        and (value.__module__ or "torch").startswith("torch")
+    }
+
+
+class _Watcher:
+    """One per sandbox child, which ends without undoing it: registering takes seconds."""
+
+    def __init__(self) -> None:
+        self.reach = Reach(set(), set())
+        self._names: dict[int, list[str]] = {}
+        for namespace in NAMESPACES:
+            for name, function in _public(namespace).items():
+                self._names.setdefault(id(function), []).append(f"{namespace}.{name}")
+        self._by_code = {
+            id(function.__code__): self._names[id(function)]
+            for namespace in NAMESPACES
+            for function in _public(namespace).values()
+            if inspect.isfunction(function) and not function.__closure__
+        }
+        self._noting = dispatch.noting_batched_calls(lambda name: self.reach.overloads.add(name))
+        self._noting.__enter__()
+
+    def note_function(self, function: object) -> None:
+        self.reach.functions.update(self._names.get(id(function), ()))
+
+    @contextmanager
+    def noting_functions(self) -> Iterator[None]:
+        def on_event(frame: FrameType, event: str, function: Any) -> None:
+            if event == "call":
+                self.reach.functions.update(self._by_code.get(id(frame.f_code), ()))
+            elif event == "c_call":
+                self.note_function(function)
+
+        sys.setprofile(on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
+
+_watcher: _Watcher | None = None
+
+
+def _reach(session: Session, op: str, check: str) -> Reach:
+    global _watcher
+    _watcher = _watcher or _Watcher()
+    _watcher.reach = Reach(set(), set())
+    with suppress(NotApplicable), watching_fallbacks(), without_reseeding():
+        evaluator = session.evaluator(op)
+        if check == _CHECKS[0]:
+            _note_functions(evaluator.pools[0], _watcher)
+        run_each_kind_of_case(evaluator, check)
+    return _watcher.reach
+
+
+def _note_functions(pool: Pool, watcher: _Watcher) -> None:
+    for function in (pool.op.fn, *pool.op.variants.values()):
+        watcher.note_function(function)
+    for sample in pool.runnable:
+        tensors = [tensor.clone() for tensor in sample.tensors]
+        with suppress(Exception), watcher.noting_functions():
+            sample.call_plainly(*tensors)

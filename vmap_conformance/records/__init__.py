@@ -1,1 +1,0 @@
-"""Plain records and their file formats. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Results, expect files and run logs. Nothing here imports torch."""

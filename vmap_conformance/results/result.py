@@ -1,0 +1,126 @@
+"""Statuses, and the result of one op under one check."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from vmap_conformance.results.check_names import require_check
+
+
+class Status(StrEnum):
+    """Worst first."""
+
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    WRONG = "wrong"
+    ACCEPTS = "accepts"
+    ERROR = "error"
+    UNSUPPORTED = "unsupported"
+    FALLBACK = "fallback"
+    PASS = "pass"
+    UNTESTED = "untested"
+
+    @property
+    def severity(self) -> int:
+        return _SEVERITY[self]
+
+    @property
+    def is_fault(self) -> bool:
+        return self.severity >= Status.ERROR.severity
+
+    @property
+    def works(self) -> bool:
+        """Whether the result is right, if perhaps slow."""
+        return self in (Status.PASS, Status.FALLBACK)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+_SEVERITY = {status: rank for rank, status in enumerate(reversed(Status))}
+
+
+class Verdict(NamedTuple):
+    """The part of a result that an expect file holds."""
+
+    status: Status
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.status} {self.reason}".strip()
+
+    def same_as(self, other: "Verdict | None") -> bool:
+        """Equality that forgives the order and letter case of the reason's codes."""
+        return (
+            other is not None
+            and self.status is other.status
+            and set(self.reason.lower().split()) == set(other.reason.lower().split())
+        )
+
+
+class Key(NamedTuple):
+    op: str
+    check: str
+
+
+Verdicts = dict[Key, Verdict]
+Grid = dict[str, dict[str, Verdict]]  # the same by op, then by check
+
+
+def flattened(grid: Grid) -> Verdicts:
+    return {Key(op, check): verdict for op, row in grid.items() for check, verdict in row.items()}
+
+
+def is_op_name(name: object) -> bool:
+    """Whether it can stand in an expect file and after `--ops`."""
+    is_one_word = isinstance(name, str) and name.isprintable() and name.split() == [name]
+    return is_one_word and "," not in str(name)
+
+
+@dataclass(frozen=True)
+class Result:
+    op: str
+    check: str
+    dtype: str
+    status: Status
+    reason: str = ""  # stable codes, sorted and separated by spaces
+    cases: int = 0  # comparisons made
+    trivial: int = 0  # those of them that compared only empty or constant data
+    same_lanes: int = 0  # those of them whose lanes could not be made to differ
+    left_out: int = 0  # samples over the size limit
+    case: str = ""  # the first case that earned the status
+    detail: str = ""  # what happened in that case
+    seconds: float = 0.0
+    sample: str = ""  # the key of that case's sample, by which it can be pinned
+    # By code, the cases in which a difference was excused or an oracle was missing.
+    excused: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def key(self) -> Key:
+        return Key(self.op, self.check)
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict(self.status, self.reason)
+
+    def to_json(self) -> dict[str, Any]:
+        # xdist can send only exact builtin types.
+        return {**vars(self), "status": self.status.value}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Result":
+        known = {k: v for k, v in fields.items() if k in cls.__annotations__}
+        for name, value in known.items():
+            kind = {Status: str, float: int | float, dict[str, int]: dict}.get(
+                cls.__annotations__[name]
+            )
+            if not isinstance(value, kind or cls.__annotations__[name]):
+                raise ValueError(f"{name!r} cannot be {value!r}")
+        if not is_op_name(fields["op"]):
+            raise ValueError(f"{fields['op']!r} is no name for an op")
+        if not fields["reason"].isprintable():
+            raise ValueError(f"{fields['reason']!r} is no reason")
+        if any(type(count) is not int for count in known.get("excused", {}).values()):
+            raise ValueError(f"'excused' cannot be {known['excused']!r}")
+        require_check(fields["check"])
+        return cls(**{**known, "status": Status(fields["status"])})

@@ -1,0 +1,156 @@
+"""The run log: JSON Lines, a header and then one line per result."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from vmap_conformance.errors import UsageError
+from vmap_conformance.results.atomic import write_atomically, writing
+from vmap_conformance.results.check_names import FIRST_CHECKS
+from vmap_conformance.results.result import Key, Result, Verdicts
+from vmap_conformance.results.run_header import CONDITIONS, SELECTION, Header, parse_shard
+from vmap_conformance.results.stanzas import read_text
+
+MAX_BYTES = 256 * 2**20
+_START = '{"format": '
+
+
+@dataclass(frozen=True)
+class Run:
+    header: Header
+    results: dict[Key, Result]
+
+    @property
+    def verdicts(self) -> Verdicts:
+        return {key: result.verdict for key, result in self.results.items()}
+
+    @property
+    def is_cut_short(self) -> bool:
+        """False also for format 1, which cannot tell."""
+        return len(self.results) < (self.header.planned or 0)
+
+    @property
+    def existing_ops(self) -> set[str] | None:
+        """Every op of the list, if the run was complete enough to tell."""
+        ops = {key.op for key in self.results}
+        is_whole = all((op, check) in self.results for op in ops for check in FIRST_CHECKS)
+        return ops if ops and is_whole and len(ops) == self.header.total_ops else None
+
+
+def as_lines(*records: Header | Result) -> str:
+    return "".join(json.dumps(record.to_json()) + "\n" for record in records)
+
+
+def start(path: Path, header: Header, results: Iterable[Result] = ()) -> None:
+    write_atomically(path, as_lines(header, *results))
+
+
+def append(path: Path, result: Result) -> None:
+    with writing(path), path.open("a", encoding="utf-8") as file:
+        file.write(as_lines(result))
+
+
+def seems_a_log(path: Path) -> bool:
+    """Rather than an expect file, whatever its name."""
+    return read_text(path, MAX_BYTES).lstrip().startswith("{")
+
+
+def read(path: Path) -> Run:
+    return _parse(path, read_text(path, MAX_BYTES))
+
+
+def read_if_begun(path: Path) -> Run | None:
+    """None if there is no file, or not even its header was written. Any other file is refused."""
+    text = read_text(path, MAX_BYTES) if path.is_file() else ""
+    has_no_header = "\n" not in text and _START.startswith(text[: len(_START)])
+    return None if has_no_header and not _is_json(text) else _parse(path, text)
+
+
+def _parse(path: Path, text: str) -> Run:
+    """A last line that was cut short, as by a kill, is passed over."""
+    lines = text.split("\n")
+    header, results = None, dict[Key, Result]()
+    for number, line in enumerate(lines, start=1):
+        if not line.strip() or (number == len(lines) and not _is_json(line)):
+            continue
+        try:
+            if header is None:
+                header = Header.from_json(json.loads(line))
+            else:
+                _add_result(results, header, json.loads(line))
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            cause = f"no {error} field" if isinstance(error, KeyError) else error
+            cause = "it is not JSON" if isinstance(error, json.JSONDecodeError) else cause
+            raise UsageError(f"{path}:{number}: not a line of a run log: {cause}") from None
+    if header is None:
+        raise UsageError(f"{path}:1: not a run log: it has no header")
+    return Run(header, results)
+
+
+def _add_result(results: dict[Key, Result], header: Header, fields: dict[str, Any]) -> None:
+    if "format" in fields:
+        raise ValueError("it is a second header; give the logs as separate files")
+    result = Result.from_json(fields)
+    earlier = results.get(result.key, result)
+    if header.planned is not None and not earlier.verdict.same_as(result.verdict):
+        raise ValueError(f"an earlier line has another result for {result.op} {result.check}")
+    if not header.selects(result.key):
+        raise ValueError(f"this run did not select {result.op} under {result.check}")
+    results[result.key] = result
+
+
+def merge(paths: Sequence[Path], partial: bool = False) -> Run:
+    """The logs of one sweep, or of all its shards, as one run. `partial` accepts a part of it."""
+    runs = {path: read(path) for path in paths}
+    for pair in combinations(runs, 2):
+        _require_one_sweep(*pair, *(runs[path].header for path in pair))
+    results: dict[Key, Result] = {}
+    for path, run in runs.items():
+        for key, result in run.results.items():
+            if not results.setdefault(key, result).verdict.same_as(result.verdict):
+                raise UsageError(f"{path} disagrees with an earlier log on {key.op} {key.check}")
+    if not partial and (gaps := "; ".join(_gaps(runs))):
+        raise UsageError(f"{gaps}. Finish the run, as with --resume, or give --partial")
+    fullest = max((run.header for run in runs.values()), key=lambda header: header.total_ops)
+    return Run(replace(fullest, shard=None), results)
+
+
+def _require_one_sweep(path: Path, other_path: Path, header: Header, other: Header) -> None:
+    names = [*CONDITIONS]
+    if 0 in (header.planned, other.planned):  # an empty shard met no list of ops
+        names.remove("own_ops")
+    elif header.shard and other.shard:
+        names.append("total_ops")
+    if header.shard and other.shard:
+        names += SELECTION
+        if parse_shard(header.shard)[1] != parse_shard(other.shard)[1]:
+            raise UsageError(f"{path} and {other_path} are shards of different splits")
+    if differences := header.differences(other, names):
+        kind = "targets" if header.target != other.target else "runs"
+        raise UsageError(f"mixed {kind}: {path} and {other_path} differ in {differences}")
+    shared = set(header.selected_ops or ()) & set(other.selected_ops or ())
+    if header.shard and other.shard and header.shard != other.shard and shared:
+        raise UsageError(
+            f"{path} and {other_path} are shards of different lists of ops: both have {min(shared)}"
+        )
+
+
+def _gaps(runs: dict[Path, Run]) -> Iterator[str]:
+    for path, run in runs.items():
+        if run.is_cut_short:
+            yield f"{path} is partial: it has {len(run.results)} of {run.header.planned} results"
+    shards = {parse_shard(run.header.shard) for run in runs.values() if run.header.shard}
+    count = max((count for _, count in shards), default=0)
+    if missing := [f"{i}/{count}" for i in range(1, count + 1) if (i, count) not in shards]:
+        yield f"missing shards: {', '.join(missing)}"
+
+
+def _is_json(line: str) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,183 @@
+"""Runs all the cases of one op under one check, in this process."""
+
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from importlib import import_module
+from itertools import islice
+from typing import Any
+
+import torch
+
+from vmap_conformance._torch.fallbacks import watching_fallbacks
+from vmap_conformance._torch.opinfo_db import without_reseeding
+from vmap_conformance._torch.tf32 import without_tf32
+from vmap_conformance.checks.case import Case, Setting, Trial
+from vmap_conformance.checks.registry import check_named
+from vmap_conformance.checks.stack_cases import closer_looks
+from vmap_conformance.judge.judge import judge
+from vmap_conformance.judge.limitations import attribute
+from vmap_conformance.judge.references import Loops, References
+from vmap_conformance.judge.ruling import Ruling, no_verdict
+from vmap_conformance.ops.op import NotApplicable, Op, dtype_name
+from vmap_conformance.ops.pinned import Pin
+from vmap_conformance.ops.quirks import Trait
+from vmap_conformance.ops.seeding import seed_globally
+from vmap_conformance.results.result import Result, Status
+from vmap_conformance.results.run_header import DEFAULT_BACKEND
+from vmap_conformance.runner.tally import Tally
+from vmap_conformance.samples.crash_trail import Trail
+from vmap_conformance.samples.pool import Pool
+from vmap_conformance.samples.sample import Sample
+
+THOROUGH_SEEDS = 2
+# One such entry spoils every sum that it is in, so the other entries deserve a closer look.
+_SPOILERS = frozenset(
+    ["not-smooth", "nan-spread", "ill-conditioned", "all-nan", "no-finite-differences"]
+)
+_MAX_CLOSER_LOOKS = 2
+
+TryCase = Callable[[Case], tuple[Trial, Ruling]]
+
+
+def cases_of(check: str, pool: Pool) -> Iterator[Case | Pin]:
+    """The check's own choice, then every case of each pinned sample, or the pin if it is lost."""
+    yield from check_named(check).cases(pool)
+    for pin in pool.op.pins:
+        if pin.check == check and not pool.thorough:
+            cases = pinned_cases(pin, pool)
+            yield from cases if cases else (pin,)
+
+
+def pinned_cases(pin: Pin, pool: Pool) -> list[Case]:
+    with suppress(NotApplicable):
+        cases = check_named(pin.check).cases(pool.around(pin.key))
+        return [case for case in cases if case.sample.key == pin.key]
+    return []
+
+
+class Evaluator:
+    """Holds one op's samples and references, so that its checks share them."""
+
+    def __init__(
+        self,
+        op: Op,
+        seed: int = 0,
+        api: str = "torch.func",
+        thorough: bool = False,
+        compile_backend: str = DEFAULT_BACKEND,
+        trail: Trail | None = None,
+    ) -> None:
+        self.op = op
+        self._trail = trail or Trail()
+        self._setting = Setting(import_module(api), seed, compile_backend)
+        self._shared: dict[Hashable, References] = {}  # by `Trial.shared_as`
+        seeds = range(seed, seed + (THOROUGH_SEEDS if thorough else 1))
+        self.pools = [Pool(op, each, thorough, self._trail) for each in seeds]
+
+    def setting(self, pool: Pool) -> Setting:
+        return self._setting._replace(seed=pool.seed)
+
+    def result(self, check: str, until_fault: bool = False) -> Result:
+        return self.examine(check, until_fault)[0]
+
+    def examine(self, check: str, until_fault: bool = False) -> tuple[Result, Tally]:
+        start = time.process_time()
+        tally = Tally()
+        no_cases = check_named(check).if_no_cases
+        try:
+            for pool in self.pools:
+                with self.trying(check, pool) as try_case:
+                    for case, ruling in self._rulings(check, pool, try_case, tally):
+                        tally.add(case, ruling)
+                        no_cases = "nothing-comparable"
+                        if (until_fault and tally.status.is_fault) or self._is_settled(tally):
+                            break
+        except NotApplicable as reason:
+            no_cases = str(reason)
+        worst_case, worst = tally.worst[0] if tally.worst else (None, None)
+        result = Result(
+            self.op.name,
+            check,
+            dtype_name(self.op.dtype),
+            tally.status,
+            tally.reason or (no_cases if tally.status is Status.UNTESTED else ""),
+            cases=tally.compared,
+            trivial=tally.trivial,
+            same_lanes=tally.same_lanes,
+            left_out=self.pools[0].left_out,
+            case=str(worst_case or ""),
+            detail=worst.detail if worst else "",
+            seconds=round(time.process_time() - start, 3),
+            sample=worst_case.sample.key if worst_case else "",
+            excused=dict(sorted(tally.excused.items())),
+        )
+        return result, tally
+
+    @contextmanager
+    def trying(self, check: str, pool: Pool | None = None, api: Any = None) -> Iterator[TryCase]:
+        """Yields a function that runs one case of the check, with `api` in place of torch.func."""
+        setting = self.setting(pool or self.pools[0])
+        setting = setting._replace(api=api or setting.api)
+
+        @lru_cache(maxsize=1)  # a sample's cases come in a row
+        def loops_of(sample: Sample) -> Loops:
+            return {}
+
+        def try_case(case: Case) -> tuple[Trial, Ruling]:
+            trial = check_named(check).trial(case, setting)
+            trial, references = self._prepared(trial, loops_of(case.sample))
+            text = str(case)
+            # A reference that crashes on a made-up input, or that spoils the device on any, says
+            # nothing about the transform.
+            if not self._trail.announce_probe(f"{check} {text}"):
+                return trial, no_verdict("reference-crashes")
+            if case.is_made_up:
+                references.plain  # noqa: B018
+            self._trail.announce(text)
+            ruling = judge(trial, references, take_fallbacks)
+            return trial, attribute(ruling, trial, lambda other: try_case(other)[1])
+
+        with (
+            watching_fallbacks() as take_fallbacks,
+            without_reseeding(),
+            without_tf32(),
+            torch.enable_grad(),
+        ):
+            seed_globally(self.op.device, setting.seed, self.op.name, check)
+            yield try_case
+
+    def _cases(self, check: str, pool: Pool) -> Iterator[Case | Pin]:
+        return cases_of(check, pool)
+
+    def _is_settled(self, tally: Tally) -> bool:
+        """Whether the check's remaining cases are not worth their cost."""
+        return False
+
+    def _prepared(self, trial: Trial, loops: Loops) -> tuple[Trial, References]:
+        references = References(trial, loops)
+        if trial.shared_as:
+            references = self._shared.setdefault(trial.shared_as, references)
+        return trial, references
+
+    def _closer_looks(self, case: Case) -> Iterator[Case]:
+        return closer_looks(case)
+
+    def _rulings(
+        self, check: str, pool: Pool, try_case: TryCase, tally: Tally
+    ) -> Iterator[tuple[Case, Ruling]]:
+        looks_left = _MAX_CLOSER_LOOKS
+        for case in self._cases(check, pool):
+            if isinstance(case, Pin):
+                tally.excused["lost-pin"] += 1
+                continue
+            trial, ruling = try_case(case)
+            order = trial.order
+            del trial  # its batch may be large, and the next is made before this name is rebound
+            yield case, ruling
+            if looks_left and ruling.excused & _SPOILERS and not tally.status.is_fault:
+                is_costly = order > 1 and not (pool.thorough or Trait.USERS_OWN in pool.op.traits)
+                parts = list(islice(self._closer_looks(case), 2 if is_costly else None))
+                looks_left -= bool(parts)
+                yield from ((part, try_case(part)[1]) for part in parts)

@@ -1,0 +1,76 @@
+"""Readies this process to evaluate ops as the options ask."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from vmap_conformance.ops import catalog
+from vmap_conformance.ops.device import require_device
+from vmap_conformance.ops.op import NotApplicable
+from vmap_conformance.results.options import Options
+from vmap_conformance.results.result import Result, Status
+from vmap_conformance.runner.dry_run import require_runnable
+from vmap_conformance.runner.evaluator import Evaluator
+from vmap_conformance.samples.crash_trail import Trail
+
+
+class Session:
+    def __init__(self, options: Options, load_ops: Callable[[], Any] | None = None) -> None:
+        """`load_ops` gives a library's list of ops; `--db` names one too. Else they are torch's."""
+        self.options = options
+        self.trail = Trail()  # a sandbox puts in one that outlives its child
+        self._load_ops = load_ops
+        self._evaluator: Evaluator | None = None
+        _warm_up()
+        if options.rules:
+            import batch_rules
+
+            batch_rules.install()
+        for module in options.imports:
+            catalog.import_users_module(module)
+        require_device(options.device)
+
+    @cached_property
+    def catalog(self) -> catalog.Catalog:
+        if self._load_ops:
+            return catalog.own_catalog(self._load_ops())
+        if self.options.db:
+            return catalog.own_catalog(catalog.import_users_object(self.options.db))
+        return catalog.torch_catalog()
+
+    def evaluator(self, name: str) -> Evaluator:
+        """Only the latest op's is kept, so that memory does not grow over a sweep."""
+        if self._evaluator is None or self._evaluator.op.name != name:
+            options, self._evaluator = self.options, None
+            op = self.catalog[name](options.device, options.dtype)
+            self._evaluator = Evaluator(
+                op, options.seed, options.api, options.thorough, options.compile_backend, self.trail
+            )
+        return self._evaluator
+
+    def result(self, op: str, check: str, until_fault: bool = False) -> Result:
+        try:
+            return self.evaluator(op).result(check, until_fault)
+        except NotApplicable as reason:
+            return self.bare_result(op, check, Status.UNTESTED, str(reason))
+
+    def require_runnable(self, op: str, check: str) -> None:
+        """It takes an op, as every task of a sandbox does, but tries the stack on none."""
+        require_runnable(check, self.options.api, self.options.compile_backend)
+
+    def bare_result(self, op: str, check: str, status: Status, reason: str, **more: Any) -> Result:
+        return replace(Result(op, check, self.options.dtype, status, reason), **more)
+
+
+def _warm_up() -> None:
+    """Does torch's lazy set-up once, rather than in every forked child.
+
+    It must precede any rule, since the first vmap registers decompositions over what is there.
+    """
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.vmap(lambda x: x)(torch.zeros(1))
