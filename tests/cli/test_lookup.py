@@ -4,7 +4,7 @@ import io
 
 import pytest
 
-from vmap_conformance.knowledge.findings_file import shipped_findings
+from vmap_conformance.knowledge.known_issues import known_issues
 from vmap_conformance.knowledge.names import shipped_index
 from vmap_conformance.reports.lookup import Lookup
 from vmap_conformance.results.store import SHIPPED, Store
@@ -101,7 +101,7 @@ def test_a_question_in_the_users_words(answer, question, parts):
 
 
 def test_every_message_of_a_finding_leads_to_it(answer):
-    for finding in shipped_findings():
+    for finding in known_issues().findings.values():
         for message in finding.errors:
             assert f"[{finding.id}]" in answer(f"RuntimeError: {message}")
 

@@ -9,7 +9,8 @@ import pytest
 from tests.slow.clean_process import clean_processes
 from vmap_conformance.errors import UsageError
 from vmap_conformance.knowledge.affected_targets import Presence, standings
-from vmap_conformance.knowledge.findings_file import read_findings, shipped_findings
+from vmap_conformance.knowledge.findings import Match, Words, read_findings
+from vmap_conformance.knowledge.known_issues import KnownIssues, known_issues
 from vmap_conformance.results.check_names import DEFAULT_CHECKS
 from vmap_conformance.results.result import Status, Verdict
 from vmap_conformance.results.store import SHIPPED, Store
@@ -49,7 +50,7 @@ def grids():
 def read(tmp_path):
     def read(text, encoding="utf-8"):
         (tmp_path / "findings.toml").write_bytes(text.encode(encoding))
-        return read_findings(tmp_path / "findings.toml")
+        return KnownIssues(*read_findings(tmp_path / "findings.toml"))
 
     return read
 
@@ -62,23 +63,23 @@ def test_every_fault_of_float64_has_a_finding(grids):
         for check, verdict in row.items()
         if target.dtype == "float64"
         and verdict.status.is_fault
-        and not shipped_findings().behind(op, check, verdict)
+        and not known_issues().behind(op, check, verdict)
     ]
     assert unexplained == [], "find the cause with `explain`, and add it to findings.toml"
 
 
 def test_every_finding_has_a_fault(grids):
-    assert sorted(standings(shipped_findings(), grids)) == sorted(shipped_findings().by_id)
+    assert sorted(standings(known_issues(), grids)) == sorted(known_issues().findings)
 
 
 def test_findings_name_only_ops_that_exist(grids):
     ops = set().union(*grids.values())
     unknown = [
         (finding.id, name)
-        for finding in shipped_findings()
+        for finding in known_issues().findings.values()
         for match in finding.matches
         for name in match.ops
-        if not any(map(match._replace(ops=(name,)).names, ops))
+        if not any(map(Match(Words([name]), match.checks).has_op, ops))
     ]
     assert unknown == []
 
@@ -100,12 +101,12 @@ def test_each_repro_fails_on_its_last_line(grids):
             is_a_slip = not any(part in ending.get("message", "") for part in finding.errors)
         return ending["line"] == finding.repro.splitlines()[-1] and not is_a_slip
 
-    findings = shipped_findings()
-    new = [findings.by_id[id_] for id_, s in standings(findings, grids).items() if is_new_here(s)]
+    known = known_issues()
+    new = [known.findings[id_] for id_, s in standings(known, grids).items() if is_new_here(s)]
     if not new:
         pytest.skip("no finding begins in this release")
     with clean_processes() as run:
-        endings = {finding: run(findings.script(finding)) for finding in new}
+        endings = {finding: run(known.script(finding)) for finding in new}
     assert [(f.id, ending) for f, ending in endings.items() if not is_as_told(f, ending)] == []
 
 
@@ -116,18 +117,19 @@ def test_the_committed_page_is_current(cli):
 
 
 def test_a_match_needs_its_op_check_status_and_reason(read):
-    findings = read(ENTRY)
-    assert findings.behind("fft.fft", "vmap_jvp", WRONG) == tuple(findings)
-    assert findings.behind("rolls", "vmap", WRONG) == ()
-    assert findings.behind("roll", "grad", WRONG) == ()
-    assert findings.behind("roll", "vmap", Verdict(Status.ERROR, "values")) == ()
-    assert findings.behind("roll", "vmap", Verdict(Status.WRONG, "shape")) == ()
+    known = read(ENTRY)
+    assert known.behind("fft.fft", "vmap_jvp", WRONG) == tuple(known.findings.values())
+    assert known.behind("rolls", "vmap", WRONG) == ()
+    assert known.behind("roll", "grad", WRONG) == ()
+    assert known.behind("roll", "vmap", Verdict(Status.ERROR, "values")) == ()
+    assert known.behind("roll", "vmap", Verdict(Status.WRONG, "shape")) == ()
     assert read(ENTRY + 'dtypes = "int64"').behind("roll", "vmap", WRONG) == ()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_alike(read, encoding):
-    (finding,) = read(ENTRY.replace("\n", "  \r\n").replace('"corner"', '"Corner"'), encoding)
+    known = read(ENTRY.replace("\n", "  \r\n").replace('"corner"', '"Corner"'), encoding)
+    (finding,) = known.findings.values()
     assert (finding.what, finding.repro) == ("It takes the lanes for entries.", "assert False\n")
     assert not finding.ordinary
 
@@ -136,12 +138,16 @@ def test_a_file_saved_on_windows_reads_alike(read, encoding):
     ("old", "new", "message"),
     [
         ("when =", "wehn =", "[roll-zero-dim]: unknown field 'wehn'; did you mean when"),
-        ('when = "Each lane is 0-d."', "", "[roll-zero-dim]: 'when' is missing"),
-        ('"corner"', "true", "'calls' must be text"),
-        ('"corner"', '"rare"', "'calls' is one of ordinary, corner, not 'rare'"),
-        ('"vmap vmap_j*"', '"vamp"', "[roll-zero-dim]: match 1: unknown check 'vamp'"),
-        ('"wrong"', '"pass"', "match 1: unknown fault 'pass'"),
-        ("[[roll-zero-dim.matches]]", "[roll-zero-dim.matches]", "[[roll-zero-dim.matches]]"),
+        ('when = "Each lane is 0-d."', "", "[roll-zero-dim]: Object missing required field `when`"),
+        ('"corner"', "true", "Expected `str`, got `bool` - at `calls`"),
+        ('"corner"', '"rare"', "unknown kind of calls 'rare'; choose from corner, ordinary"),
+        ('"vmap vmap_j*"', '"vamp"', "[roll-zero-dim]: unknown check 'vamp'"),
+        ('"wrong"', '"pass"', "unknown fault 'pass'"),
+        ("[[roll-zero-dim.matches]]", "[roll-zero-dim.matches]", "got `object` - at `matches`"),
+        ('"roll fft.*"', '" , "', "expected words in quotes, not ' , ' - at `matches[0].ops`"),
+        ("statuses =", "status =", "unknown field 'status'; did you mean statuses"),
+        ('"Skip the call."', '" "', "at `workaround`"),
+        (ENTRY, "roll = 1", "[roll]: Expected `object`, got `int`"),
         ("roll-zero-dim", "Roll_it", "[Roll_it]: an id is made of"),
         ('kind = "values"', 'kind = "values"\nupstream = "#123"', "takes https:// addresses"),
         ('kind = "values"', "kind = values", "not valid TOML: Invalid value (at line 4"),

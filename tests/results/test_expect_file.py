@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 from vmap_conformance.errors import UsageError
 from vmap_conformance.results import expect_file, stanzas
 from vmap_conformance.results.check_names import DEFAULT_CHECKS
-from vmap_conformance.results.notes import read_notes
 from vmap_conformance.results.result import Key, Status, Verdict
 
 CLEAN = "format 1\n\n[histc]\nfallback aten::a.Tensor aten::b: vmap vmap_nested\npass: grad\n"
@@ -101,19 +100,3 @@ def test_round_trip(tmp_path_factory, verdicts):
     text = expect_file.render(verdicts)
     assert read(tmp_path_factory.getbasetemp(), text) == verdicts
     assert expect_file.render(dict(reversed(verdicts.items()))) == text
-
-
-def test_notes(tmp_path):
-    text = "[add  SUB]\r\nJac*\tjvp: See https://example.org/a#b, issue #1: it is known.\r\n"
-    (tmp_path / "notes.txt").write_text(text, encoding="utf-8-sig")
-    notes = read_notes(tmp_path)
-    assert (
-        notes.about(Key("sub", "jacfwd")) == "See https://example.org/a#b, issue #1: it is known."
-    )
-    assert notes.about(Key("sub", "vmap")) == ""
-
-
-def test_notes_name_an_unknown_check(tmp_path):
-    (tmp_path / "notes.txt").write_text("[add]\nvamp: text\n")
-    with pytest.raises(UsageError, match=r"notes.txt:2: unknown check 'vamp'"):
-        read_notes(tmp_path)

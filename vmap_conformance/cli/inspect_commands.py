@@ -12,8 +12,7 @@ import click
 
 from vmap_conformance.cli.parameters import options_from, sweep_flags
 from vmap_conformance.errors import UsageError
-from vmap_conformance.knowledge.findings import Findings
-from vmap_conformance.knowledge.findings_file import shipped_findings
+from vmap_conformance.knowledge.known_issues import known_issues_of
 from vmap_conformance.knowledge.selection import select_ops
 from vmap_conformance.results.atomic import write_atomically
 from vmap_conformance.results.check_names import DEFAULT_CHECKS
@@ -43,8 +42,7 @@ def explain(op: str, out: Path, **flags: Any) -> None:
     OP is any name that `lookup` takes. One that stands for several ops explains each.
     """
     options = options_from(flags)
-    notes = Store.locate(options.expected, bool(options.db)).notes()
-    findings = Findings("", []) if options.db else shipped_findings()
+    known = known_issues_of(Store.locate(options.expected, bool(options.db)))
 
     from vmap_conformance.diagnose.explanation import explain_in_sandbox
     from vmap_conformance.runner.sandbox import Sandbox
@@ -57,9 +55,9 @@ def explain(op: str, out: Path, **flags: Any) -> None:
         for key in starmap(Key, product(ops, options.selected_checks())):
             found = explain_in_sandbox(sandbox, *key)
             click.echo(found)
-            for cause in findings.behind(*key, found.result.verdict, options.dtype):
+            for cause in known.behind(*key, found.result.verdict, options.dtype):
                 click.echo(f"  finding {cause.advice}")
-            if note := notes.about(key):
+            if note := known.notes.about(key):
                 click.echo(f"  note    {printable(note)}")
             if found.script:
                 path = out / _script_name(key, session.catalog)

@@ -12,7 +12,8 @@ import click
 from vmap_conformance.cli.parameters import FILE, deliver, expected_option, output_options
 from vmap_conformance.errors import UsageError
 from vmap_conformance.knowledge.affected_targets import standings
-from vmap_conformance.knowledge.findings_file import SHIPPED_FINDINGS, read_findings
+from vmap_conformance.knowledge.findings import SHIPPED_FINDINGS, read_findings
+from vmap_conformance.knowledge.known_issues import KnownIssues
 from vmap_conformance.knowledge.names import shipped_index
 from vmap_conformance.knowledge.selection import select_ops
 from vmap_conformance.reports import finding_text
@@ -80,7 +81,7 @@ def findings(
     source: Path, headline: bool, output: Path | None, into: Path | None, expected: str | None
 ) -> None:
     """Every root cause, as Markdown. FILE replaces the shipped findings.toml."""
-    store, found = Store.locate(expected), read_findings(source)
+    store, found = Store.locate(expected), KnownIssues(*read_findings(source))
     write = finding_text.headline if headline else finding_text.as_markdown
     text = write(found, standings(found, store.grids(store.targets())))
     deliver(text.rstrip() + "\n", output, into)

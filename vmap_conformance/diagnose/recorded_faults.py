@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 
 from vmap_conformance.knowledge.findings import Finding
-from vmap_conformance.knowledge.findings_file import shipped_findings
+from vmap_conformance.knowledge.known_issues import known_issues
 from vmap_conformance.knowledge.names import shipped_index
 from vmap_conformance.knowledge.spelling import key_of_glob
 from vmap_conformance.results.options import Options
@@ -51,7 +51,7 @@ def recorded_causes(
         finding
         for key, verdict in recorded(function, installed_target(with_rules)).items()
         if key.check in checks and verdict.status is status
-        for finding in shipped_findings().behind(*key, verdict)
+        for finding in known_issues().behind(*key, verdict)
         if finding.id != "unbatched-output"  # vmap's own, which any op may show
     )
     return list(dict.fromkeys(found))
@@ -85,7 +85,7 @@ def load_record() -> None:
     """Reads it now, so that each forked child need not."""
     for target in (installed_target(), *_later_targets()):
         _by_op(target)
-    shipped_findings()
+    known_issues()
     _ops_by_spelling()
 
 

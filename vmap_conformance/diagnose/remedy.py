@@ -19,7 +19,9 @@ from vmap_conformance.diagnose.recorded_faults import (
 )
 from vmap_conformance.judge.ruling import Ruling
 from vmap_conformance.knowledge.findings import Finding
-from vmap_conformance.knowledge.findings_file import shipped_findings
+from vmap_conformance.knowledge.issue import as_clause
+from vmap_conformance.knowledge.known_issues import known_issues
+from vmap_conformance.knowledge.refusals import Refusal
 from vmap_conformance.ops.seeding import preserved_rng
 from vmap_conformance.results.result import Status, Verdict
 from vmap_conformance.runner.evaluator import Evaluator
@@ -28,26 +30,12 @@ RULES_REPAIR_IT = "batch_rules repairs it (tried): run under `with batch_rules.e
 _FOLLOWS = "batch_rules.vmap follows this branch (tried): call it in place of torch.vmap"
 _WORKS_TOO = "batch_rules.vmap gives the right result (tried): call it in place of torch.vmap"
 _RUNS_APART = "batch_rules.vmap gives the right result (tried), but by running the lanes one by one"
-_CHECKPOINTING = (
-    "torch.func cannot differentiate through checkpointing: call the function directly, or for a "
-    "Hugging Face model `gradient_checkpointing_disable()`; vmap's `chunk_size` also saves memory"
-)
-_NO_PLAIN_AUTOGRAD = (
-    "under a transform, take a derivative with `torch.func.grad` or `vjp`, in place of "
-    "`requires_grad_` and `backward`"
-)
-_BY_CODE = {
-    "shared-running-stats": "batch norm cannot update running statistics that the lanes share: "
-    "call `.eval()`, use GroupNorm, or set `track_running_stats=False`, as "
-    "`torch.func.replace_all_batch_norm_modules_(model)` does",
-    "no-setup-context": "give the autograd.Function a `setup_context` staticmethod, and take `ctx` "
-    "out of its `forward`; for vmap, also set `generate_vmap_rule = True` or write `vmap`",
-    "custom-op-grad": "wrap the op in an autograd.Function with `setup_context`",
-    "custom-op-zero-tangent": "wrap the op in an autograd.Function with `setup_context` and `jvp`",
-}
-_FOR_OWN_FUNCTIONS = {
-    "no-rule": "set `generate_vmap_rule = True` on the autograd.Function, or write its `vmap`",
-    "no-forward-ad": "give the autograd.Function a `jvp` staticmethod",
+# The workarounds of other reason codes are too general to show beside a line of the user's code.
+_HAS_A_SPECIFIC_WORKAROUND = {
+    "custom-op-grad",
+    "custom-op-zero-tangent",
+    "no-setup-context",
+    "shared-running-stats",
 }
 
 
@@ -82,14 +70,20 @@ def warm_up() -> None:
 
 
 def known_remedies(place: Place, ruling: Ruling, checks: Iterable[str]) -> Iterator[str]:
-    """Those that need no trial. `checks` are those under which the record may have the op."""
+    """The remedies that need no trial run. The op's recorded results under `checks` count too."""
+    known = known_issues().by_id
     if "checkpoint" in place.op.lower():
-        yield _CHECKPOINTING
+        issue = known["saved-tensor-hooks"]
+        yield f"{as_clause(issue.summary)}: {as_clause(issue.workaround)}"
         return
     if place.op.endswith(("Tensor.requires_grad_", "Tensor.backward")):
-        yield _NO_PLAIN_AUTOGRAD
-    known = _BY_CODE | (_FOR_OWN_FUNCTIONS if place.op.endswith(".apply") else {})
-    yield from (known[code] for code in sorted(ruling.codes) if code in known)
+        yield as_clause(known["plain-autograd"].workaround)
+    for code in sorted(ruling.codes & known.keys()):
+        issue = known[code]
+        if code in _HAS_A_SPECIFIC_WORKAROUND:
+            yield as_clause(issue.workaround)
+        elif place.op.endswith(".apply") and isinstance(issue, Refusal) and issue.fix_in_function:
+            yield as_clause(issue.fix_in_function)
     verdict = Verdict(ruling.status, " ".join(ruling.codes))
     if release := release_that_fixed(place.op, _with_their_parts(checks), verdict):
         yield f"torch {release} has fixed it, by the results on record for {place.op}"
@@ -97,13 +91,13 @@ def known_remedies(place: Place, ruling: Ruling, checks: Iterable[str]) -> Itera
 
 def known_causes(place: Place, ruling: Ruling, checks: Iterable[str]) -> list[Finding]:
     """The findings on record that fit the op, the checks and, for an error, its message."""
-    by_id = shipped_findings().by_id
+    by_id = known_issues().findings
     if named := [by_id[code] for code in sorted(ruling.codes) if code in by_id]:
         return named  # a limitation of torch's machinery, whose reason code is its id
     causes = recorded_causes(place.op, ruling.status, _with_their_parts(checks))
     if ruling.status is not Status.ERROR:
         return causes
-    return [cause for cause in causes if not cause.errors or cause.raises(ruling.detail)]
+    return [cause for cause in causes if not cause.errors or cause.is_quoted_in(ruling.detail)]
 
 
 def _with_their_parts(checks: Iterable[str]) -> set[str]:

@@ -5,37 +5,13 @@ import re
 import traceback
 
 from vmap_conformance._torch.compiler import is_from_dynamo, is_graph_break
+from vmap_conformance.knowledge.refusals import REFUSALS
 
-# Each is how one of torch's messages begins. The first that matches gives the reason code.
-_REFUSALS = {
-    "no-forward-ad": r"Trying to use forward AD with|You must implement the jvp function"
-    r"|[^\n]*(jvp is not implemented|forward.mode (AD|automatic diff))",
-    "no-derivative": r"(the )?derivative for \S+.* is not implemented"
-    r"|The function '\w+' is not differentiable with respect to"
-    r"|Trying to backward through \S+ but no autograd formula was registered"
-    r"|trying to differentiate twice a function that was marked with @once_differentiable"
-    r"|You must implement either the backward or vjp"
-    r"|FlexAttention does not support backward"
-    r"|torch.compile with aot_autograd does not currently support double backward",
-    "data-dependent": r"vmap: .*(data-dependent|dynamic shape|calling \.item\(\)|tensor\.item\(\)"
-    r"|differently shaped Tensor)|Operator is data-dependent and cannot be vmapped"
-    r"|When vmap-ing torch.nn.functional.one_hot|vmap over torch.allclose"
-    r"|repeat_interleave: vmapping over the `repeats` tensor requires",
-    "randomness": r"[Vv]map.*(randomness error mode|same randomness|different inplace randomness"
-    r"|random operations inside of vmap)",
-    "no-rule": r"Batching rule not implemented for|You tried to vmap over \S+ but it does not have"
-    r"|(Error: )?\S+ requires special handling, and does not yet have a batching rule",
-    "no-setup-context": r"In order to use an autograd.Function with functorch transforms",
-    "non-tensor-output": r"vmap\(.*must only return Tensors",
-    "not-implemented": r"NYI\b|vmap: .*(not (yet )?(supported|implemented)|do not (yet )?support)",
-}
-# Refusals only where the function writes to a tensor that the lanes share. Elsewhere these mean
-# that a composite op works in place by accident.
-_RUNNING_STATISTICS = r"Batch norm got a batched tensor as input while the running_mean"
-_REFUSED_WRITES = {
-    "shared-running-stats": _RUNNING_STATISTICS,
-    "shared-write": r"vmap: .*is not possible because there exists a Tensor",
-}
+# These are refusals only if the function writes to a tensor that the lanes share. Otherwise they
+# mean that a composite op works in place by accident.
+_SHARED_WRITES = {"shared-running-stats", "shared-write"}
+# These are mistakes in the function under test, so they count as its errors.
+_MISUSES = {"saved-tensor-hooks", "plain-autograd"}
 _NO_DRAWS = "vmap: called random operation while in randomness error mode"
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|std::bad_alloc|out of memory")
 _MAY_REFUSE = ("torch", "functorch")
@@ -44,14 +20,15 @@ _RAISE_FOR_THEIR_CALLER = ("_check", "_check_with", "_check_value", "_check_not_
 
 
 def refusal_code(error: BaseException, shares_a_written_tensor: bool = False) -> str | None:
+    """The reason code of the refusal, or None if the error is an accident."""
     if is_from_dynamo(error):  # it wraps what the traced code raised
         cause = error.__cause__ or error.__context__
         code = cause and refusal_code(cause, shares_a_written_tensor)
         return code or ("graph-break" if is_graph_break(error) else None)
     if not _comes_from_torch(error):
         return None
-    known = _REFUSALS | _REFUSED_WRITES if shares_a_written_tensor else _REFUSALS
-    return next((code for code, start in known.items() if re.match(start, str(error), re.S)), None)
+    ignored = _MISUSES if shares_a_written_tensor else _MISUSES | _SHARED_WRITES
+    return next((r.id for r in REFUSALS if r.id not in ignored and r.is_message(str(error))), None)
 
 
 def _comes_from_torch(error: BaseException) -> bool:
@@ -70,12 +47,12 @@ def _comes_from_torch(error: BaseException) -> bool:
 
 
 def is_needless_guard(error: Exception, draws: bool, shares_a_written_tensor: bool) -> bool:
-    """vmap guarding against a draw or a write that, with these arguments, does not happen."""
-    if str(error).startswith(_NO_DRAWS):  # a rule for a random op says this in torch's place
+    """Whether vmap refused a random draw or an in-place write that this call does not make."""
+    if str(error).startswith(_NO_DRAWS):  # batch_rules raises this too, for its random ops
         return not draws
-    if not _comes_from_torch(error):
+    if shares_a_written_tensor or not _comes_from_torch(error):
         return False
-    return bool(re.match(_RUNNING_STATISTICS, str(error))) and not shares_a_written_tensor
+    return any(r.id == "shared-running-stats" and r.is_message(str(error)) for r in REFUSALS)
 
 
 def is_out_of_memory(error: Exception) -> bool:

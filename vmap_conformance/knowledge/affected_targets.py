@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
-from vmap_conformance.knowledge.findings import Findings
+from vmap_conformance.knowledge.known_issues import KnownIssues
 from vmap_conformance.results.check_names import DEFAULT_CHECKS
 from vmap_conformance.results.result import Grid, Key
 from vmap_conformance.results.target import DEFAULT_DTYPE, Target
@@ -71,7 +71,7 @@ class Standing:
 
 
 def standings(
-    findings: Findings, grids: Mapping[Target, Grid], ops: Iterable[str] | None = None
+    known: KnownIssues, grids: Mapping[Target, Grid], ops: Iterable[str] | None = None
 ) -> dict[str, Standing]:
     """By id, for each finding that some fault of these ops maps to.
 
@@ -81,11 +81,11 @@ def standings(
     results: dict[str, dict[Target, list[Key]]] = defaultdict(lambda: defaultdict(list))
     for target, grid in grids.items():
         its_ops = grid if chosen is None else sorted(chosen & grid.keys())
-        for op in filter(findings.concern, its_ops):
+        for op in its_ops:
             for check, verdict in grid[op].items():
-                for finding in findings.behind(op, check, verdict, target.dtype):
+                for finding in known.behind(op, check, verdict, target.dtype):
                     results[finding.id][target].append(Key(op, check))
-    return {f.id: _standing(results[f.id], grids) for f in findings if f.id in results}
+    return {id: _standing(results[id], grids) for id in known.findings if id in results}
 
 
 def _standing(results: Mapping[Target, list[Key]], grids: Mapping[Target, Grid]) -> Standing:

@@ -1,14 +1,22 @@
-"""The root causes of torch's faults, and which of them explain a given result."""
+"""The root causes of torch's faults: the schema of findings.toml, and its reader."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import re
+import tomllib
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
-from functools import cache
-from typing import NamedTuple
+from pathlib import Path
+from typing import Annotated, Any
 
+import msgspec
+
+from vmap_conformance.errors import UsageError, unknown
+from vmap_conformance.knowledge.issue import KnownIssue
+from vmap_conformance.results.check_names import matching
 from vmap_conformance.results.result import Status, Verdict
-from vmap_conformance.results.target import DEFAULT_DTYPE
+from vmap_conformance.results.stanzas import read_text
+from vmap_conformance.results.target import DTYPES
 
+SHIPPED_FINDINGS = Path(__file__).with_name("findings.toml")
 # The kinds of finding, worst first, each with its heading in the manual.
 KINDS = {
     "memory": "Memory errors",
@@ -19,45 +27,74 @@ KINDS = {
     "error": "Errors where the loop works",
     "test-op": "In torch's own test ops",
 }
+_FAULTS = [status.value for status in Status if status.is_fault]
+
+Text = Annotated[str, msgspec.Meta(pattern=r"\S")]
 
 
-class Match(NamedTuple):
-    """A set of faulty results. Where `statuses`, `reasons` or `dtypes` is empty, any will do."""
+class Words(tuple[str, ...]):
+    """A list that the file gives as one string, split at spaces and commas."""
 
-    ops: tuple[str, ...]  # names and globs
-    checks: frozenset[str]
-    statuses: frozenset[Status] = frozenset()
-    reasons: frozenset[str] = frozenset()  # a result needs one of these codes
-    dtypes: frozenset[str] = frozenset()
 
-    def names(self, op: str) -> bool:
+class Match(msgspec.Struct, forbid_unknown_fields=True):
+    """A set of faulty results. If `statuses`, `reasons` or `dtypes` is left out, any will do."""
+
+    ops: Words  # names and globs
+    checks: Words
+    statuses: Words = Words()
+    reasons: Words = Words()  # a result needs one of these codes
+    dtypes: Words = Words()
+
+    def __post_init__(self) -> None:
+        self.checks = Words(check for glob in self.checks for check in matching(glob.lower()))
+        self.statuses = _among(_FAULTS, self.statuses, "fault")
+        self.reasons = Words(map(str.lower, self.reasons))
+        self.dtypes = _among(DTYPES, self.dtypes, "dtype")
+
+    def has_op(self, op: str) -> bool:
         return any(fnmatchcase(op, name) if "*" in name else op == name for name in self.ops)
 
-    def admits(self, check: str, verdict: Verdict, dtype: str) -> bool:
+    def has_result(self, check: str, verdict: Verdict, dtype: str) -> bool:
         return (
-            verdict.status.is_fault
-            and check in self.checks
-            and (not self.statuses or verdict.status in self.statuses)
-            and (not self.reasons or not self.reasons.isdisjoint(verdict.reason.lower().split()))
+            check in self.checks
+            and verdict.status in (self.statuses or _FAULTS)
+            and (not self.reasons or any(c in self.reasons for c in verdict.reason.lower().split()))
             and (not self.dtypes or dtype in self.dtypes)
         )
 
 
-@dataclass(frozen=True, eq=False)
-class Finding:
-    """One root cause. Its texts are single lines, in which backticks mark code."""
+class Finding(KnownIssue, kw_only=True, forbid_unknown_fields=True):
+    """One root cause. docs/lookup.md describes the fields."""
 
-    id: str
-    title: str
-    kind: str  # a key of KINDS
-    ordinary: bool  # whether ordinary calls can meet it, or only corner cases
-    what: str
-    when: str
-    workaround: str
-    repro: str  # a script whose last line states what torch promises, and fails
-    matches: tuple[Match, ...]
-    errors: tuple[str, ...] = ()  # parts of the messages that it raises
-    upstream: tuple[str, ...] = ()  # addresses of reports
+    title: Text
+    summary: str = ""  # the title, unless the file gives one
+    kind: str
+    calls: str
+    what: Text
+    when: Text
+    workaround: Text
+    repro: Text
+    matches: Annotated[tuple[Match, ...], msgspec.Meta(min_length=1)]
+    errors: tuple[Text, ...] = ()
+    upstream: Words = Words()
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", self.id):
+            raise ValueError("an id is made of lower-case letters, digits and hyphens")
+        if strange := [url for url in self.upstream if not url.startswith("https://")]:
+            raise ValueError(f"`upstream` takes https:// addresses, not {strange[0][:60]!r}")
+        (self.kind,) = _among(KINDS, [self.kind], "kind")
+        (self.calls,) = _among(["ordinary", "corner"], [self.calls], "kind of calls")
+        self.summary = self.summary or self.title
+        for field in ("title", "summary", "what", "when", "workaround"):
+            setattr(self, field, _one_line(getattr(self, field)))
+        self.errors = tuple(map(_one_line, self.errors))
+        self.repro = _code(self.repro)
+
+    @property
+    def ordinary(self) -> bool:
+        """Whether calls with everyday arguments can trigger it, rather than only corner cases."""
+        return self.calls == "ordinary"
 
     @property
     def reach(self) -> str:
@@ -67,35 +104,54 @@ class Finding:
     def advice(self) -> str:
         return f"{self.title} [{self.id}]. When: {self.when} Workaround: {self.workaround}"
 
-    def raises(self, message: str) -> bool:
-        return any(part.lower() in message.lower() for part in self.errors)
+    def is_quoted_in(self, text: str) -> bool:
+        return any(part.lower() in text.lower() for part in self.errors)
 
 
-class Findings:
-    def __init__(self, preamble: str, findings: Sequence[Finding]) -> None:
-        self.preamble = preamble  # the imports and helpers that repros share
-        self.by_id = {finding.id: finding for finding in findings}
-        self._matches_of = cache(self._find_matches)
+def read_findings(path: Path) -> tuple[list[Finding], str]:
+    """The findings, and the preamble: the imports and helpers that their repros share."""
+    try:
+        tables = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path}: not valid TOML: {error}") from None
+    preamble = _validated(tables.pop("preamble", ""), str, f"{path}: preamble")
+    if not tables:
+        raise UsageError(f"{path}: it holds no finding")
+    findings = []
+    for name, table in tables.items():
+        entry = f"{path}: [{name[:60]}]"
+        findings.append(_validated(_validated(table, dict, entry) | {"id": name}, Finding, entry))
+    return findings, _code(preamble)
 
-    def __iter__(self) -> Iterator[Finding]:
-        return iter(self.by_id.values())
 
-    def _find_matches(self, op: str) -> list[tuple[Finding, Match]]:
-        found = [(f, match) for f in self for match in f.matches if match.names(op)]
-        return sorted(found, key=lambda pair: not pair[0].ordinary)
+def _validated(value: object, schema: type, entry: str) -> Any:
+    try:
+        return msgspec.convert(value, schema, dec_hook=_decode_words)
+    except msgspec.ValidationError as error:
+        cause = str(error).replace("`$.", "`")
+        if field := re.search("unknown field `(.*?)`", cause):
+            owner = Match if " - at `matches" in cause else Finding
+            cause = str(unknown("field", field[1][:60], owner.__struct_fields__))
+        raise UsageError(f"{entry}: {cause}") from None
 
-    def concern(self, op: str) -> bool:
-        return bool(self._matches_of(op))
 
-    def behind(
-        self, op: str, check: str, verdict: Verdict, dtype: str = DEFAULT_DTYPE
-    ) -> tuple[Finding, ...]:
-        """The causes of a result, ordinary ones first. Only a fault has any."""
-        if not verdict.status.is_fault:
-            return ()
-        found = (f for f, match in self._matches_of(op) if match.admits(check, verdict, dtype))
-        return tuple(dict.fromkeys(found))
+def _decode_words(_: type, value: object) -> Words:
+    if isinstance(value, str) and (words := value.replace(",", " ").split()):
+        return Words(words)
+    raise ValueError(f"expected words in quotes, not {value!r:.60}")
 
-    def script(self, finding: Finding) -> str:
-        """Its repro as a whole program."""
-        return f"{self.preamble}\n\n{finding.repro}"
+
+def _among(known: Collection[str], words: Iterable[str], kind: str) -> Words:
+    lowered = Words(word.strip().lower() for word in words)
+    for word in lowered:
+        if word not in known:
+            raise unknown(kind, word[:60], known)
+    return lowered
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _code(text: str) -> str:
+    return "".join(f"{line.rstrip()}\n" for line in text.strip().split("\n"))

@@ -3,6 +3,8 @@
 Backticks mark code. Nothing else in these texts is markup.
 """
 
+from vmap_conformance.knowledge.known_issues import LIMITATIONS, known_issues
+from vmap_conformance.knowledge.refusals import REFUSALS
 from vmap_conformance.results.check_names import steps_of
 from vmap_conformance.results.result import Status
 
@@ -59,19 +61,10 @@ STATUSES = {
     Status.UNTESTED: "Nothing could be compared, usually because the check does not apply.",
 }
 
-_UNBATCHED_OUTPUT = (
-    "A limitation of vmap itself: it misplaces an output that no batched input reaches, unless "
-    "`out_dims` is 0."
-)
-_ZERO_TANGENT = (
-    "A limitation of PyTorch: a custom op with `register_autograd` has no forward mode, and its "
-    "tangent is silently zero."
-)
-
+# A refusal or a limitation is explained by its entry among the known issues.
 REASONS = {
     Status.CRASH: {
         "out-of-memory": "The transform ran out of memory, and the reference did not.",
-        "unbatched-output": _UNBATCHED_OUTPUT,
     },
     Status.WRONG: {
         "values": "The values differ by more than rounding explains.",
@@ -83,8 +76,6 @@ REASONS = {
         "derivative": "The derivative contradicts finite differences. Plain autograd is wrong too.",
         "derivative-nan": "The derivative is NaN or infinite where finite differences find a "
         "number. Plain autograd is wrong too.",
-        "custom-op-zero-tangent": _ZERO_TANGENT,
-        "unbatched-output": _UNBATCHED_OUTPUT,
     },
     Status.ACCEPTS: {
         "rank": "An argument had an invalid number of dims.",
@@ -96,27 +87,6 @@ REASONS = {
         "autocast": "The loop rejects the call under autocast.",
         "unbatched-self": "Several lanes were written in place into one unbatched tensor.",
         "randomness": 'The op drew random numbers under `randomness="error"`.',
-        "unbatched-output": _UNBATCHED_OUTPUT,
-    },
-    Status.ERROR: {"unbatched-output": _UNBATCHED_OUTPUT},
-    Status.UNSUPPORTED: {
-        "no-rule": "There is no batching rule, and torch's fallback loop cannot run this op.",
-        "data-dependent": "The output's shape or the control flow depends on a tensor's values.",
-        "no-forward-ad": "The op, or its backward, has no formula for forward mode.",
-        "no-derivative": "The op, or its backward, has no formula for this derivative.",
-        "randomness": "vmap does not support this random op under this `randomness` or batching.",
-        "no-setup-context": "The `autograd.Function` has no `setup_context`, which `torch.func` "
-        "needs.",
-        "non-tensor-output": "The op returns something other than tensors.",
-        "not-implemented": "torch says that this case is not implemented yet.",
-        "shared-running-stats": "Batch norm would update running statistics that the lanes share.",
-        "shared-write": "The function writes a batch in place into a tensor that the lanes share.",
-        "graph-break": "`torch.compile` cannot capture the function as one graph.",
-        "does-not-compile": "The op does not compile even without a transform.",
-        "custom-op-grad": "A limitation of PyTorch: `torch.func` cannot differentiate a custom op "
-        "with `register_autograd`.",
-        "custom-op-zero-tangent": _ZERO_TANGENT,
-        "unbatched-output": _UNBATCHED_OUTPUT,
     },
     Status.PASS: {"trivial": "All that was compared was empty, constant or zero."},
     Status.UNTESTED: {
@@ -157,6 +127,11 @@ TERMS = {
     "`torch.library`. No program calls it, and some are faulty on purpose.",
 }
 
+FALLBACK_WARNING = (
+    "This warning is about speed: vmap has no batching rule for the op, and calls it once for each "
+    "element of the batch. `torch.library.register_vmap` gives a custom op a rule."
+)
+
 
 def about_check(name: str) -> str:
     if name in CHECKS:
@@ -172,6 +147,7 @@ def about_word(word: str) -> list[str]:
     statuses = {str(status): text for status, text in STATUSES.items()}
     kinds = {"a check": CHECKS, "a status": statuses, "a term": TERMS}
     kinds |= {f"a reason for `{status}`": codes for status, codes in REASONS.items()}
+    kinds[f"a reason for `{Status.UNSUPPORTED}`"] = {each.id: each.summary for each in REFUSALS}
     return [f"{word} is {kind}. {texts[word]}" for kind, texts in kinds.items() if word in texts]
 
 
@@ -179,6 +155,9 @@ def about_reason(status: Status, code: str) -> str:
     """Empty for a code that this version does not know, as in a file that a newer one wrote."""
     if known := REASONS.get(status, {}).get(code.lower()):
         return known
+    if status is Status.UNSUPPORTED or code.lower() in LIMITATIONS:
+        issue = known_issues().by_id.get(code.lower())
+        return issue.summary if issue else ""
     if status is Status.FALLBACK:
         return "This overload has no batching rule, so vmap calls it once for each lane."
     return "The type of the exception that was raised." if status is Status.ERROR else ""

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from textwrap import indent
 
 from vmap_conformance.knowledge.affected_targets import Presence, Standing
-from vmap_conformance.knowledge.findings import KINDS, Finding, Findings
+from vmap_conformance.knowledge.findings import KINDS, Finding
+from vmap_conformance.knowledge.known_issues import KnownIssues
 from vmap_conformance.text import filled, listed, plural
 
 _INTRODUCTION = """\
@@ -52,7 +53,7 @@ def in_full(finding: Finding, standing: Standing | None, script: str) -> Iterato
     yield from ["", *indent(script, "\t").splitlines()]
 
 
-def headline(findings: Findings, standings: Mapping[str, Standing]) -> str:
+def headline(known: KnownIssues, standings: Mapping[str, Standing]) -> str:
     """Counts the root causes in torch itself, for the earliest recorded release."""
     releases = {t.release: t.torch for standing in standings.values() for t in standing.presence}
     if not releases:
@@ -64,7 +65,7 @@ def headline(findings: Findings, standings: Mapping[str, Standing]) -> str:
         is_present = any(keys for t, keys in results.items() if t.torch == release and not t.rules)
         return is_present and finding.kind != "test-op"
 
-    counted = list(filter(is_counted, findings))
+    counted = list(filter(is_counted, known.findings.values()))
     ordinary = [finding for finding in counted if finding.ordinary]
     corners = [finding for finding in counted if not finding.ordinary]
     silent = sum(finding.kind != "error" for finding in ordinary)
@@ -81,9 +82,10 @@ def headline(findings: Findings, standings: Mapping[str, Standing]) -> str:
     )
 
 
-def as_markdown(findings: Findings, standings: Mapping[str, Standing]) -> str:
-    summary = filled(headline(findings, standings))
-    lines = [_INTRODUCTION.format(headline=summary, preamble=findings.preamble)]
+def as_markdown(known: KnownIssues, standings: Mapping[str, Standing]) -> str:
+    summary = filled(headline(known, standings))
+    lines = [_INTRODUCTION.format(headline=summary, preamble=known.preamble)]
+    findings = known.findings.values()
     for kind, heading in KINDS.items():
         entries = sorted((f for f in findings if f.kind == kind), key=lambda f: not f.ordinary)
         lines += [f"## {heading}\n"] * bool(entries)

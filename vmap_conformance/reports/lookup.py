@@ -6,10 +6,9 @@ from itertools import groupby
 
 from vmap_conformance.errors import UsageError
 from vmap_conformance.knowledge import glossary, pasted
-from vmap_conformance.knowledge.advice import FALLBACK_WARNING, refusal
 from vmap_conformance.knowledge.affected_targets import Standing, standings
-from vmap_conformance.knowledge.findings import Finding, Findings
-from vmap_conformance.knowledge.findings_file import shipped_findings
+from vmap_conformance.knowledge.findings import Finding
+from vmap_conformance.knowledge.known_issues import KnownIssues, known_issues, known_issues_of
 from vmap_conformance.knowledge.names import SUPPORT, NameIndex, shipped_index
 from vmap_conformance.knowledge.resolving import Meaning, Resolver
 from vmap_conformance.reports import finding_text
@@ -57,8 +56,7 @@ class Lookup:
         # Reading the files of other dtypes would take as long again.
         targets = [t for t in store.targets() if shows_all or t.stock == Target(t.torch)]
         self._grids = store.grids([t for t in targets if t.device == target.device])
-        self._findings = Findings("", []) if store.own_ops else shipped_findings()
-        self._notes = store.notes()
+        self._known = known_issues_of(store)
         ops = set(self._index.ops).union(*self._grids.values())
         self._resolver = Resolver(self._index, sorted(ops))
         self._shows_all = shows_all
@@ -68,18 +66,18 @@ class Lookup:
         return self._target.torch
 
     def _standings_of(self, some: Sequence[Finding]) -> dict[str, Standing]:
-        findings = Findings("", some)
-        found = standings(findings, self._grids)
+        known = KnownIssues(some)
+        found = standings(known, self._grids)
         if len(found) == len(some):
             return found
         others = [target for target in self._store.targets() if target not in self._grids]
-        return standings(findings, self._grids | self._store.grids(others))
+        return standings(known, self._grids | self._store.grids(others))
 
     def answer(self, question: str) -> list[str]:
         text = pasted.unwrapped(question[-_MAX_TEXT:])
-        if finding := self._findings.by_id.get(text.lower()):
+        if finding := self._known.findings.get(text.lower()):
             standing = self._standings_of([finding]).get(finding.id)
-            return list(finding_text.in_full(finding, standing, self._findings.script(finding)))
+            return list(finding_text.in_full(finding, standing, self._known.script(finding)))
         parts = list(self._about_message(text)) if " " in text and len(text) > 20 else []
         if not parts and (meaning := self._resolver.meaning(text)):
             parts = [list(self._about(meaning))]
@@ -104,11 +102,11 @@ class Lookup:
         )
 
     def _about_message(self, text: str) -> Iterator[list[str]]:
-        raising = [f for f in self._findings if f.raises(text)]
+        refusal, raising = self._known.quoted_in(text)
         meanings = self._meanings_in(text)
         ops = {op for meaning in meanings for op in meaning.ops}
-        lines = [f"torch refuses this. {refusal(code)}" for code in pasted.refusals_in(text)]
-        lines += [FALLBACK_WARNING] * pasted.is_fallback_warning(text)
+        lines = [f"torch refuses this. {refusal.explanation}"] if refusal else []
+        lines += [glossary.FALLBACK_WARNING] * pasted.is_fallback_warning(text)
         if raising:
             found = self._standings_of(raising)
             own = [f for f in raising if f.id in found and ops.intersection(found[f.id].ops)]
@@ -137,7 +135,7 @@ class Lookup:
             yield f"{name} is reached by {plural(len(ops), 'op')}: {listed(ops, 6)}."
             yield "Look one of them up, or run them all with `vmap-conformance run --reaching`."
         else:
-            record = Record(ops, self._grids, self._findings)
+            record = Record(ops, self._grids, self._known)
             yield self._headline(_subject(meaning), record)
             yield from self._faults(record)
             yield from self._limits(record)
@@ -147,7 +145,7 @@ class Lookup:
     def _support(self, meaning: Meaning) -> Iterator[str]:
         support = self._index.support
         # The rules of `item` and `nonzero` are there only to raise a clear error.
-        is_refused = Record(meaning.ops, self._grids, self._findings).is_refused(self._target)
+        is_refused = Record(meaning.ops, self._grids, self._known).is_refused(self._target)
         for kind, text in SUPPORT.items():
             if names := [name for name in meaning.overloads if support.get(name) == kind]:
                 subject = "Each of " * (len(names) > 1) + listed(names, 4)
@@ -176,7 +174,7 @@ class Lookup:
             yield from finding_text.in_brief(finding, record.standings[finding.id])
         for op, check, verdict in record.unexplained(self._target):
             yield f"  - {op} under {check}: {verdict}, of unknown cause."
-        others = [self._findings.by_id[id] for id in record.standings]
+        others = [self._known.findings[id] for id in record.standings]
         yield from self._list("Corner cases:", [f for f in here if not f.ordinary], record)
         yield from self._list("Elsewhere:", [f for f in others if f not in here], record)
 
@@ -203,7 +201,9 @@ class Lookup:
                 del refused["randomness"]  # only `hessian`, which takes no such argument
         for code, checks in refused.items():
             rules = " batch_rules lifts this." * (code in lifted)
-            yield f"Some or all calls are refused under {listed(checks, 4)}. {refusal(code)}{rules}"
+            issue = known_issues().by_id.get(code)
+            why = issue.explanation if issue else code
+            yield f"Some or all calls are refused under {listed(checks, 4)}. {why}{rules}"
         slow, sped_up = reasons(Status.FALLBACK)
         if slow:
             which = "that" if len(sped_up) == len(slow) else listed(sped_up, 3)
@@ -213,7 +213,7 @@ class Lookup:
         if record.safety(self._target) is Safety.UNTESTED:
             gaps = listed(list(reasons(Status.UNTESTED)[0]), 3)
             yield f"Nothing was compared ({gaps}). {_HOW_TO_CHECK}"
-        notes = (note for op in record.ops for note in self._notes.on_op(op).values())
+        notes = (note for op in record.ops for note in self._known.notes.on_op(op).values())
         yield from (f"Note: {note}" for note in dict.fromkeys(notes))
 
     def _releases(self, record: Record) -> Iterator[str]:

@@ -44,7 +44,7 @@ class _Cell(NamedTuple):
 
 def page_data(table: Table) -> dict[str, object]:
     # A library's own op may share its name with one of torch's, but nothing else.
-    own_ops = not table.findings.by_id
+    own_ops = not table.known.findings
     index = {} if own_ops else shipped_index().ops
     names = {op: index.get(op, OpNames()) for rows in table.rows.values() for op in rows}
     ops = sorted(names, key=lambda op: _place_in_list(op, names[op]))
@@ -55,7 +55,7 @@ def page_data(table: Table) -> dict[str, object]:
         "statuses": {s: {"meaning": glossary.STATUSES[s], "isFault": s.is_fault} for s in Status},
         "terms": glossary.TERMS,
         "kinds": list(Kind),
-        "preamble": table.findings.preamble,
+        "preamble": table.known.preamble,
         **_names({op: names[op] for op in ops}),
         **_results(table, ops),
     }
@@ -121,7 +121,7 @@ def _results(table: Table, ops: Sequence[str]) -> dict[str, object]:
             for status, reason in verdict.values
         ],
         "changes": _changes(verdict.values, seen.values()),
-        "findings": [_finding(table, f) for f in table.findings if f.id in causes],
+        "findings": [_finding(table, f) for f in table.known.findings.values() if f.id in causes],
     }
 
 

@@ -7,7 +7,8 @@ from enum import StrEnum
 from functools import cached_property
 
 from vmap_conformance.knowledge.affected_targets import Standing, standings
-from vmap_conformance.knowledge.findings import Finding, Findings
+from vmap_conformance.knowledge.findings import Finding
+from vmap_conformance.knowledge.known_issues import KnownIssues
 from vmap_conformance.results.check_names import DEFAULT_CHECKS, in_order
 from vmap_conformance.results.result import Grid, Status, Verdict
 from vmap_conformance.results.target import Target
@@ -35,11 +36,11 @@ class Record:
 
     ops: Sequence[str]
     grids: Mapping[Target, Grid]
-    findings: Findings
+    known: KnownIssues
 
     @cached_property
     def standings(self) -> dict[str, Standing]:
-        return standings(self.findings, self.grids, self.ops)
+        return standings(self.known, self.grids, self.ops)
 
     def results(self, target: Target) -> Iterator[tuple[str, str, Verdict]]:
         for op in self.ops:
@@ -71,7 +72,7 @@ class Record:
         return {safety: [check for check in worst if worst[check] is safety] for safety in Safety}
 
     def _safety_of(self, target: Target, op: str, check: str, verdict: Verdict) -> Safety:
-        causes = self.findings.behind(op, check, verdict, target.dtype)
+        causes = self.known.behind(op, check, verdict, target.dtype)
         # A fault of unknown cause counts as ordinary, since nothing says that it is rare.
         if verdict.status.is_fault and (not causes or causes[0].ordinary):
             if verdict == Verdict(Status.WRONG, "dtype"):
@@ -84,12 +85,12 @@ class Record:
 
     def causes(self, target: Target) -> list[Finding]:
         """Those that the target has."""
-        by_id = self.findings.by_id
+        by_id = self.known.findings
         return [by_id[id] for id, its in self.standings.items() if its.results.get(target)]
 
     def unexplained(self, target: Target) -> Iterator[tuple[str, str, Verdict]]:
         for op, check, verdict in self.results(target):
-            causes = self.findings.behind(op, check, verdict, target.dtype)
+            causes = self.known.behind(op, check, verdict, target.dtype)
             if verdict.status.is_fault and not causes:
                 yield op, check, verdict
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from vmap_conformance.errors import UsageError
 from vmap_conformance.knowledge.affected_targets import Standing, standings
-from vmap_conformance.knowledge.findings import Finding, Findings
-from vmap_conformance.knowledge.findings_file import shipped_findings
+from vmap_conformance.knowledge.findings import Finding
+from vmap_conformance.knowledge.known_issues import KnownIssues, known_issues_of
 from vmap_conformance.knowledge.selection import select, select_ops
 from vmap_conformance.results.check_names import FIRST_CHECKS, in_groups, in_order, select_checks
 from vmap_conformance.results.result import Status, Verdict
@@ -39,7 +39,7 @@ class Table:
     rows: dict[Target, dict[str, Row]]  # by op, in alphabetical order
     # Taken before any filter on statuses, so that denominators stay true.
     totals: dict[Target, dict[str, Counter[Status]]]
-    findings: Findings = field(default_factory=lambda: Findings("", []))
+    known: KnownIssues = field(default_factory=KnownIssues)
     # By id. Taken from every recorded target and op, whatever the filters.
     standings: dict[str, Standing] = field(default_factory=dict)
     partial: Sequence[Target] = ()  # whose files hold only some of the ops or checks
@@ -50,7 +50,7 @@ class Table:
     def causes(self, target: Target, op: str, cell: Cell) -> tuple[Finding, ...]:
         """The findings behind a cell, ordinary ones first."""
         verdict = Verdict(cell.status, cell.reason)
-        return self.findings.behind(op, cell.check, verdict, target.dtype)
+        return self.known.behind(op, cell.check, verdict, target.dtype)
 
     @property
     def groups(self) -> dict[str, list[str]]:
@@ -76,7 +76,7 @@ class Table:
         recorded = {check for grid in grids.values() for row in grid.values() for check in row}
         chosen_checks = select_checks(checks, in_order(recorded))
         chosen_statuses = select("status", statuses, [status.value for status in Status])
-        notes = store.notes()
+        known = known_issues_of(store)
 
         @cache
         def row_of(verdicts: tuple[Verdict | None, ...], texts: tuple[str | None, ...]) -> Row:
@@ -91,7 +91,7 @@ class Table:
         def shown(row: Row) -> Row:
             return tuple(cell for cell in row if cell.status in chosen_statuses)
 
-        noted = {op: tuple(map(notes.on_op(op).get, chosen_checks)) for op in chosen_ops}
+        noted = {op: tuple(map(known.notes.on_op(op).get, chosen_checks)) for op in chosen_ops}
         rows, totals = {}, {}
         for target, grid in grids.items():
             whole = {
@@ -102,10 +102,9 @@ class Table:
             totals[target] = _count(whole.values())
             rows[target] = {op: kept for op, row in whole.items() if (kept := shown(row))}
         # A library's own op may share its name with one of torch's, but not its faults.
-        findings = Findings("", []) if own_ops else shipped_findings()
         others = store.grids([target for target in store.targets() if target not in grids])
         partial = [target for target in grids if store.is_partial(target)]
-        return cls(rows, totals, findings, standings(findings, grids | others), partial)
+        return cls(rows, totals, known, standings(known, grids | others), partial)
 
 
 def _count(rows: Iterable[Row]) -> dict[str, Counter[Status]]:

@@ -12,7 +12,6 @@ from vmap_conformance.results.atomic import write_atomically, writing
 from vmap_conformance.results.changes import Change, changes_between
 from vmap_conformance.results.check_names import FIRST_CHECKS
 from vmap_conformance.results.expect_file import ExpectFile
-from vmap_conformance.results.notes import NOTES_FILE, Notes, read_notes
 from vmap_conformance.results.result import Grid, Verdicts, flattened
 from vmap_conformance.results.run_log import Run
 from vmap_conformance.results.target import Target
@@ -48,11 +47,6 @@ class Store:
     @property
     def folders(self) -> list[Path]:
         return [self.folder, *([self.defaults] if self.defaults else [])]
-
-    def notes(self) -> Notes:
-        """Those of the first folder that has any."""
-        folders = (folder for folder in self.folders if (folder / NOTES_FILE).exists())
-        return read_notes(next(folders, self.folder))
 
     def targets(self) -> list[Target]:
         names = {

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from vmap_conformance.knowledge.findings import Finding
-from vmap_conformance.knowledge.findings_file import shipped_findings
+from vmap_conformance.knowledge.known_issues import known_issues_of
 from vmap_conformance.results.changes import Change, in_report_order
 from vmap_conformance.results.check_names import LATER_CHECKS
 from vmap_conformance.results.options import Options
@@ -31,7 +30,7 @@ class Ledger:
         if self.compared_with.rules and store.is_partial(self.compared_with):
             self._expected = store.read(self.compared_with.stock) | self._expected
         self._spellings = {key.op.lower(): key.op for key in self._expected}
-        self.notes = store.notes()
+        self.known = known_issues_of(store)
         self.results: dict[Key, Result] = {}
         self._logbook = logbook
 
@@ -57,10 +56,9 @@ class Ledger:
 
     def remark(self, result: Result) -> str:
         """The findings behind a result, and the note on it."""
-        causes: Sequence[Finding] = ()
-        if result.status.is_fault and not self.store.own_ops:
-            causes = shipped_findings().behind(*result.key, result.verdict, self.target.dtype)
-        return " ".join([*(f"[{cause.id}]" for cause in causes), self.notes.about(result.key)])
+        causes = self.known.behind(*result.key, result.verdict, self.target.dtype)
+        note = self.known.notes.about(result.key)
+        return " ".join([*(f"[{cause.id}]" for cause in causes), note])
 
     def is_not_yet_recorded(self, key: Key) -> bool:
         """Whether the expect file knows the op, but from before the check existed."""

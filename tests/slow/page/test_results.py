@@ -4,7 +4,7 @@ import pytest
 from selenium.webdriver.common.keys import Keys
 
 from vmap_conformance.knowledge import glossary
-from vmap_conformance.knowledge.findings_file import shipped_findings
+from vmap_conformance.knowledge.known_issues import known_issues
 from vmap_conformance.results.result import Status, Verdict
 
 
@@ -13,7 +13,7 @@ def plain(text):
 
 
 def cause_of(op):
-    return shipped_findings().behind(op, "vmap", Verdict(Status.WRONG, "values"))[0]
+    return known_issues().behind(op, "vmap", Verdict(Status.WRONG, "values"))[0]
 
 
 def test_a_cell_opens_to_its_finding(small):
@@ -25,14 +25,14 @@ def test_a_cell_opens_to_its_finding(small):
     page.until(lambda: page.find(".finding .copy").text == "Copied")
     page.script("document.querySelector('dialog').append(document.createElement('textarea'))")
     page.find("textarea").send_keys(Keys.CONTROL, "v")
-    assert page.find("textarea").get_property("value") == shipped_findings().script(finding)
+    assert page.find("textarea").get_property("value") == known_issues().script(finding)
 
 
 def test_without_a_clipboard_the_whole_repro_is_selected(small):
     page = small("op=index_fill&under=vmap")
     page.script("Object.defineProperty(navigator, 'clipboard', {})")
     page.find(".finding .copy").click()
-    script = shipped_findings().script(cause_of("index_fill"))
+    script = known_issues().script(cause_of("index_fill"))
     assert page.script("return getSelection().toString()").strip() == script.strip()
 
 

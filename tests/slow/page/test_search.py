@@ -4,7 +4,7 @@ from urllib.parse import quote
 
 import pytest
 
-from vmap_conformance.knowledge.findings_file import shipped_findings
+from vmap_conformance.knowledge.known_issues import known_issues
 from vmap_conformance.knowledge.names import shipped_index
 
 WARNING = "We have not yet implemented the batching rule for aten::histc. Please file an issue."
@@ -55,7 +55,7 @@ def test_a_whole_reason_code_matches(small):
 
 
 def test_a_pasted_error_finds_the_ops_that_raise_it(shipped):
-    finding = next(finding for finding in shipped_findings() if finding.errors)
+    finding = next(finding for finding in known_issues().findings.values() if finding.errors)
     page = shipped("release=2.13&q=" + quote(f"RuntimeError: {finding.errors[0]} (and so on)"))
     assert any(finding.title.replace("`", "") in why for why in page.texts(".why"))
 

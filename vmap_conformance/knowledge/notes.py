@@ -1,5 +1,6 @@
 """Notes that people keep beside the expect files. `update` never touches them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -17,18 +18,21 @@ class Notes:
     by_op: dict[str, dict[str, str]]  # ops in lower case
 
     def on_op(self, op: str) -> dict[str, str]:
-        """By check."""
+        """The notes on an op, by check."""
         return self.by_op.get(op.lower(), {})
 
     def about(self, key: Key) -> str:
         return self.on_op(key.op).get(key.check, "")
 
 
-def read_notes(folder: Path) -> Notes:
-    """Reads stanzas of `[op op ...]` followed by `check check ...: text`. Checks may be globs."""
-    path = folder / NOTES_FILE
+def read_notes(folders: Sequence[Path]) -> Notes:
+    """From the first folder that has notes.
+
+    The file has stanzas of `[op op ...]` followed by `check check ...: text`. Checks may be globs.
+    """
+    path = next((folder / NOTES_FILE for folder in folders if (folder / NOTES_FILE).exists()), None)
     notes: dict[str, dict[str, str]] = {}
-    for line in read_lines(path, trailing_comments=False) if path.exists() else ():
+    for line in read_lines(path, trailing_comments=False) if path else ():
         patterns, _, text = line.text.partition(":")
         if line.heading is None or not patterns.split() or not text.strip():
             raise line.error(f"expected `checks: note` under an [op], found {line.text[:60]!r}")
