@@ -7,6 +7,7 @@ from vmap_conformance.diagnose.explanation import explain
 from vmap_conformance.results.check_names import DEFAULT_CHECKS
 from vmap_conformance.results.store import SHIPPED, Store
 from vmap_conformance.results.target import Target
+from vmap_conformance.samples.effort import THOROUGH
 
 F = "nn.functional."
 FAULTS = [
@@ -125,7 +126,7 @@ def test_no_false_alarm_in_other_dtypes(evaluator_for, op, check, dtype):
     ],
 )
 def test_no_false_alarm_in_a_thorough_run(evaluator_for, op, check):
-    assert evaluator_for(op, thorough=True).result(check).status == "pass"
+    assert evaluator_for(op, effort=THOROUGH).result(check).status == "pass"
 
 
 @on_2_13

@@ -7,11 +7,12 @@ from vmap_conformance.checks.case import Setting
 from vmap_conformance.checks.registry import check_named
 from vmap_conformance.judge.compare import Tolerance, difference
 from vmap_conformance.judge.references import References
+from vmap_conformance.samples.effort import Effort
 
 
 @pytest.mark.parametrize("check", ["vmap", "vmap_empty", "vmap_errors", "vmap_grad", "vmap_jvp"])
 def test_trials_that_share_a_loop_would_each_get_the_same(evaluator_for, check):
-    pool = evaluator_for("linalg.cross").pools[0].around("0")
+    pool = evaluator_for("linalg.cross").pools[0].with_effort(Effort.for_pin("0"))
     firsts, shared = {}, 0
     for case in check_named(check).cases(pool):
         trial = check_named(check).trial(case, Setting(torch.func, 0))

@@ -7,6 +7,7 @@ from vmap_conformance.ops.op import Example
 from vmap_conformance.ops.quirks import QUIRKS
 from vmap_conformance.ops.user import from_callable
 from vmap_conformance.results.store import SHIPPED, Store
+from vmap_conformance.samples.mutations.table import Tier
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.template import Template
 
@@ -54,7 +55,7 @@ def test_derived_lanes_stay_indices_and_offsets():
 def test_a_negative_dim_is_derived(evaluator_for):
     pool = evaluator_for("cumsum").pools[0]
     assert not any(sample.template.arguments[1] < 0 for sample in pool.own)
-    assert any(sample.template.arguments[1] < 0 for sample in pool.derived)
+    assert any(sample.template.arguments[1] < 0 for sample in pool.mutants(Tier.COMMON))
 
 
 def test_large_samples_are_counted_as_left_out(evaluator_for):

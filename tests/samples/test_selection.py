@@ -5,9 +5,11 @@ import torch
 from tests.planted.functions import rand, tensor
 from vmap_conformance.ops.op import Example
 from vmap_conformance.ops.user import from_callable
+from vmap_conformance.samples.effort import THOROUGH
 from vmap_conformance.samples.focus import parts_of_inputs, smaller_outputs
+from vmap_conformance.samples.mutations.table import Tier
 from vmap_conformance.samples.pool import Pool
-from vmap_conformance.samples.variety import most_varied
+from vmap_conformance.samples.selection import most_varied
 
 
 def pool_of(fn, *calls, **options):
@@ -27,15 +29,15 @@ def test_another_path_through_the_op_is_chosen():
 
 
 def test_a_thorough_pool_leaves_nothing_out():
-    pool = pool_of(torch.sin, *[(rand(n),) for n in range(1, 6)], thorough=True)
-    assert pool.some(pool.own, 2) == pool.own
+    pool = pool_of(torch.sin, *[(rand(n),) for n in range(1, 6)], effort=THOROUGH)
+    assert pool.select(pool.own, 2) == pool.own
 
 
 def test_derived_samples_have_distinct_keys_and_run():
     pool = pool_of(torch.cumsum, (rand(2, 3), 1), (rand(4), 0))
-    keys = [sample.key for sample in pool.own + pool.derived]
+    keys = [sample.key for sample in pool.own + pool.mutants(Tier.COMMON)]
     assert len(set(keys)) == len(keys) > 10
-    assert not any(sample.eager.fails for sample in pool.derived)
+    assert not any(sample.eager.fails for sample in pool.mutants(Tier.COMMON))
     assert all(sample.eager.error for sample in pool.invalid)
 
 
@@ -59,17 +61,21 @@ def test_a_rare_path_gets_its_own_identity_matrix():
         return torch.linalg.matrix_norm(x, order)
 
     calls = [(rand(3, 3), order) for order in (1, -1, torch.inf, "nuc")]
-    identities = [s for s in pool_of(norm, *calls).derived if "identity" in s.label]
+    identities = [s for s in pool_of(norm, *calls).mutants(Tier.COMMON) if "identity" in s.label]
     assert "nuc" in [sample.template.arguments[1] for sample in identities]
 
 
 def test_ties_come_from_a_sample_that_has_room_for_them():
     calls = [(rand(2, 3, 4, 1), 3), (rand(5), 0)]
-    first, *_ = (s for s in pool_of(torch.argmin, *calls).corners if s.derivation == "ties")
+    first, *_ = (
+        s for s in pool_of(torch.argmin, *calls).mutants(Tier.CORNER) if s.derivation == "ties"
+    )
     assert first.tensors[0].shape == (5,)
 
 
 def test_no_two_changes_of_form_give_the_same_call():
     pool = pool_of(torch.cumsum, (rand(1, 3), 1), (rand(3), 0))
-    calls = [sample.call_text for sample in pool.derived if sample.derivation != "values"]
+    calls = [
+        sample.call_text for sample in pool.mutants(Tier.COMMON) if sample.derivation != "values"
+    ]
     assert len(set(calls)) == len(calls) > 5

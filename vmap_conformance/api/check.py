@@ -23,7 +23,8 @@ from vmap_conformance.ops.user import as_arguments, drawn, from_callable
 from vmap_conformance.results.check_names import FIRST_CHECKS, in_order, select_checks
 from vmap_conformance.results.run_header import DEFAULT_BACKEND
 from vmap_conformance.runner.dry_run import require_runnable
-from vmap_conformance.runner.sized import SizedEvaluator
+from vmap_conformance.runner.evaluator import Evaluator
+from vmap_conformance.samples.effort import Effort
 
 Names = str | Sequence[str]
 
@@ -89,11 +90,13 @@ def check(
         if op.device != "cpu":  # an index beyond a derived shape would cost the user the device
             traits |= Trait.TRUSTS_ITS_INPUT
         op = replace(op, rtol=rtol, atol=atol, traits=traits)
-        evaluator = SizedEvaluator(op, seed, compile_backend, budget, names)
+        evaluator = Evaluator(
+            op, seed, effort=Effort(budget=budget), compile_backend=compile_backend
+        )
         entries: list[ReportEntry] = []
         with showing_progress(op.name, len(names)) as show:
             evaluator.on_case = lambda n, count: show(len(entries), f"{name}, case {n} of {count}")
-            evaluator.fit_to_size()
+            evaluator.share_budget(names)
             for name in names:
                 was_named, is_required = name in named, name in required
                 entries += [grade(evaluator, name, was_named, is_required, allow_fallback, entries)]

@@ -8,13 +8,13 @@ from vmap_conformance.diagnose.explanation import rules_of
 from vmap_conformance.judge import limitations
 from vmap_conformance.results.check_names import LATER_CHECKS
 from vmap_conformance.results.result import Result, Status
-from vmap_conformance.runner.sized import SizedEvaluator
+from vmap_conformance.runner.evaluator import Evaluator
 from vmap_conformance.runner.tally import Tally
 from vmap_conformance.text import printable
 
 
 def grade(
-    evaluator: SizedEvaluator,
+    evaluator: Evaluator,
     name: str,
     was_named: bool,
     is_required: bool,

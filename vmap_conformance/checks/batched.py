@@ -4,16 +4,16 @@ import random
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 
 from vmap_conformance.checks import layout_choice as kinds
 from vmap_conformance.checks.case import Case, Check, Promise, Setting, Trial
-from vmap_conformance.checks.layout_choice import place, spread, subsets
+from vmap_conformance.checks.layout_choice import Subset, place, spread, subsets
 from vmap_conformance.checks.stack import Stack
-from vmap_conformance.ops.quirks import Trait
-from vmap_conformance.samples import derived
+from vmap_conformance.samples.mutations import dtypes
+from vmap_conformance.samples.mutations.shapes import ambiguous_ranks
+from vmap_conformance.samples.mutations.table import Tier, is_degenerate, mutation_of
 from vmap_conformance.samples.pool import Pool
-from vmap_conformance.samples.sample import Sample
+from vmap_conformance.samples.sample import Change, Sample
 from vmap_conformance.transforms import forms
 from vmap_conformance.transforms.steps import Step
 
@@ -26,10 +26,11 @@ def build(case: Case, setting: Setting, promise: Promise = Promise.EQUALS) -> Tr
 
 
 def empty_cases(pool: Pool) -> Iterator[Case]:
-    samples = pool.some(pool.own, 12) + pool.some(pool.derived, 8)
-    odd = (*derived.DEGENERATE, derived.ambiguous_ranks)
-    samples += [s for s in pool.derived if derived.is_made_by(s, odd) and s not in samples]
-    for sample, layout in spread(samples, [kinds.plain], thorough=pool.thorough):
+    mutants = pool.mutants(Tier.COMMON)
+    samples = pool.select(pool.own, 12) + pool.select(mutants, 8)
+    odd = [s for s in mutants if is_degenerate(s) or ambiguous_ranks in s.made_by]
+    samples += [sample for sample in odd if sample not in samples]
+    for sample, layout in spread(samples, [kinds.plain], effort=pool.effort):
         yield Case(sample, (replace(layout, size=0),))
 
 
@@ -43,17 +44,17 @@ def build_empty(case: Case, setting: Setting) -> Trial:
 
 def inplace_cases(pool: Pool) -> Iterator[Case]:
     fn = pool.op.inplace or pool.op.fn
-    sources = pool.own + pool.derived
+    sources = pool.own + pool.mutants(Tier.COMMON)
     if not pool.op.inplace:
         sources = [sample for sample in sources if sample.eager.mutated]
-    samples = [s.variant("in place", fn, in_place=True) for s in pool.some(sources, 24)]
+    samples = [s.variant("in place", fn, in_place=True) for s in pool.select(sources, 24)]
     # A lane that grew would run into the next, in the loop as well.
     samples = [s for s in samples if s.eager.mutated and not s.eager.grows]
     # The op is given a copy of the batch, and a copy has no gaps.
     twists = [twist for twist in kinds.TWISTS if twist is not kinds.gapped]
-    for sample, layout in spread(samples, twists, thorough=pool.thorough):
+    for sample, layout in spread(samples, twists, effort=pool.effort):
         yield Case(sample, (layout,))
-    for sample in pool.some(samples, 6):
+    for sample in pool.select(samples, 6):
         operands = tuple(i for i in range(len(sample.tensors)) if i not in sample.eager.mutated)
         for subset in dict.fromkeys([operands, *((i,) for i in operands[:3])] if operands else []):
             sizes = {3, *(n for n in sample.tensors[0].shape[:1] if 1 < n < 7)}
@@ -76,12 +77,13 @@ def build_inplace(case: Case, setting: Setting) -> Trial:
 def error_cases(pool: Pool) -> Iterator[Case]:
     rng = random.Random(pool.op.name)
     for sample in pool.invalid:
-        everything, *parts = subsets(sample)
-        for subset in [everything, *(parts if pool.thorough else parts[:3])]:
+        for subset in subsets(sample)[: pool.effort.limit(4)]:
             layout = place(sample, subset)
             # A batch as long as a missing dim can stand in for it.
             layouts = [twist(sample, layout) or layout for twist in kinds.SIZES]
-            for chosen in layouts if pool.thorough else {layout: 0, rng.choice(layouts[1:]): 0}:
+            for chosen in (
+                layouts if pool.effort.exhaustive else {layout: 0, rng.choice(layouts[1:]): 0}
+            ):
                 yield Case(sample, (chosen,))
 
 
@@ -97,30 +99,29 @@ def _is_safe_to_call(sample: Sample) -> bool:
 
 
 def _runs(sample: Sample) -> bool:
-    return Trait.LOOPS_BY_VALUE not in sample.op.traits and not (
-        sample.eager.fails or sample.eager.grows
-    )
+    return not (sample.eager.fails or sample.eager.grows)
 
 
 def dtype_cases(pool: Pool) -> Iterator[Case]:
-    mixed = pool.derive(pool.own, [derived.mixed_dtypes], _is_safe_to_call, per_kind=3)
-    degenerate = [
-        sample for sample in pool.derived if derived.is_made_by(sample, derived.DEGENERATE)
-    ][:1]
-    for sample in chain(mixed, pool.derive(degenerate, [derived.mixed_dtypes], _is_safe_to_call)):
-        everything, *parts = subsets(sample)
-        for subset in [everything, *parts[:4]]:
-            yield Case(sample, (place(sample, subset, size=2),))
-    for sample in pool.derive(pool.own, [derived.numbers_beyond_the_dtype], _runs, per_kind=1):
-        yield Case(sample, (place(sample, (0,), size=2),))
-    for sample in (
-        sample for sample in pool.corners + pool.rarities if sample.derivation == "dtype"
-    ):
-        yield Case(sample, (place(sample, subsets(sample)[0], size=2),))
-    for source in pool.some(pool.own, 6):
-        for sample in derived.keyed(derived.single_precision, source):
-            for subset in subsets(sample)[:4] if not sample.eager.fails else ():
-                yield Case(sample, (place(sample, subset, size=2),), autocast=True)
+    """Mixed dtypes, Python ints that overflow, real beside complex, and autocast."""
+
+    def case(sample: Sample, batched: Subset, autocast: bool = False) -> Case:
+        return Case(sample, (place(sample, batched, size=2),), autocast=autocast)
+
+    degenerate = list(filter(is_degenerate, pool.mutants(Tier.COMMON)))[:1]
+    for sources in (pool.own, degenerate):
+        for sample in pool.mutate(sources, [mutation_of(dtypes.mixed_dtypes)], _is_safe_to_call):
+            yield from (case(sample, subset) for subset in subsets(sample)[:5])
+    for sample in pool.mutate(pool.own, [mutation_of(dtypes.numbers_beyond_the_dtype)], _runs):
+        yield case(sample, (0,))
+    for sample in pool.mutants(Tier.CORNER) + pool.mutants(Tier.RARE):
+        if sample.derivation == Change.DTYPE:
+            yield case(sample, subsets(sample)[0])
+    in_float32 = mutation_of(dtypes.single_precision)
+    for source in pool.select(pool.own, in_float32.sources):
+        for sample in in_float32.apply(source):
+            if not sample.eager.fails:
+                yield from (case(sample, subset, autocast=True) for subset in subsets(sample)[:4])
 
 
 EMPTY = Check(empty_cases, build_empty)

@@ -7,8 +7,9 @@ from itertools import product
 
 from vmap_conformance.checks.layout import Layout
 from vmap_conformance.ops.quirks import Trait
+from vmap_conformance.samples.effort import STANDARD, Effort
 from vmap_conformance.samples.sample import Sample
-from vmap_conformance.samples.variety import richness
+from vmap_conformance.samples.selection import richness
 
 Subset = tuple[int, ...]
 # The batch dim of the nth batched tensor, given its rank.
@@ -119,14 +120,14 @@ def spread(
     samples: Sequence[Sample],
     twists: Sequence[Twist] = TWISTS,
     per_sample: int | None = None,
-    thorough: bool = False,
+    effort: Effort = STANDARD,
 ) -> Iterator[tuple[Sample, Layout]]:
     """Layouts for every sample, then any kind of layout that the richest have not yet met.
 
     Each sample is batched in every subset, or in `per_sample` of them. The choice follows the op's
     name and not the seed, so that another seed changes the data alone.
     """
-    if thorough:
+    if effort.exhaustive:
         yield from _product(samples, twists)
         return
     if not samples:

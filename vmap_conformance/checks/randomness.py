@@ -27,7 +27,7 @@ def cases(pool: Pool) -> Iterator[Case]:
         return
     # Such as dropout with p=0, which must equal the loop in every mode.
     calm = [sample for sample in pool.runnable if not sample.eager.draws]
-    samples = pool.some(drawing, 5) + pool.some(calm, 5)
+    samples = pool.select(drawing, 5) + pool.select(calm, 5)
     if pool.op.inplace:
         in_place = [s.variant("in place", pool.op.inplace) for s in samples]
         samples += [sample for sample in in_place if not sample.eager.fails]

@@ -18,6 +18,7 @@ from vmap_conformance.checks.vmap_cases import batched, deepened, nested
 from vmap_conformance.ops.op import NotApplicable
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.samples.focus import parts_of_inputs, smaller_outputs
+from vmap_conformance.samples.mutations.table import Tier
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.sample import Sample
 
@@ -33,7 +34,7 @@ def cases(stack: Stack, pool: Pool, projects_batches: bool = True) -> Iterator[C
     if _TRACERS.intersection(stack.names):
         chosen = _without_randomness(chosen)
     is_costly = _TRACERS.intersection(stack.names) or (len(stack.modes) > 1 and stack.levels)
-    if is_costly and not pool.thorough:
+    if is_costly and not pool.effort.exhaustive:
         chosen = _thinned(
             list(chosen), _MAX_COSTLY_CASES * (1 + (Trait.USERS_OWN in pool.op.traits))
         )
@@ -53,7 +54,10 @@ def closer_looks(case: Case) -> Iterator[Case]:
 def _by_shape_of_stack(stack: Stack, pool: Pool) -> Iterator[Case]:
     match bool(stack.modes), stack.levels:
         case False, 0:
-            return map(Case, pool.some(pool.own, 20) + pool.some(pool.derived, 10))
+            return map(
+                Case,
+                pool.select(pool.own, 20) + pool.select(pool.mutants(Tier.COMMON), 10),
+            )
         case False, 1:
             return batched(pool)
         case False, _:
@@ -115,7 +119,7 @@ def _thinned(cases: Sequence[Case], count: int) -> Iterator[Case]:
 
 def _plain_calls(stack: Stack, pool: Pool, projects_batches: bool) -> Iterator[Case]:
     """The call that a user would write: the inputs batched in front, a module's state shared."""
-    for sample in (pool.differentiable[0] if stack.modes else pool.own)[:3]:
+    for sample in (pool.differentiable if stack.modes else pool.own)[:3]:
         layout = plain_layout(sample)
         if layout.batched and not (sample.eager.draws and _TRACERS.intersection(stack.names)):
             case = Case(sample, (layout,) * stack.levels, sample.wrt if stack.modes else ())

@@ -13,9 +13,10 @@ from vmap_conformance.checks.stack import Stack
 from vmap_conformance.ops.op import NotApplicable
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.tensors import is_inexact
-from vmap_conformance.samples.corners import output_of_size_one
+from vmap_conformance.samples.mutations.options import output_of_size_one
+from vmap_conformance.samples.mutations.table import Tier, mutation_of
 from vmap_conformance.samples.pool import Pool
-from vmap_conformance.samples.sample import Sample
+from vmap_conformance.samples.sample import Change, Sample
 from vmap_conformance.transforms import forms
 from vmap_conformance.transforms.steps import Step
 
@@ -25,38 +26,46 @@ _RANKS = {
     "expanded": range(1, 33),
     "expanded index": range(2, 33),
 }
+_EXPANDED = ("expanded", "expanded index")  # the float tensors, or the integer ones
 _UNCHECKED = Trait.TRUSTS_ITS_INPUT | Trait.TRUSTS_ITS_INDICES
 
 
 def cases(pool: Pool) -> Iterator[Case]:
     if Trait.ADDRESSES_STORAGE in pool.op.traits:
         raise NotApplicable("addresses-storage")
-    # Random numbers fill a tensor in the order of its memory.
-    calm = [s for s in pool.own if not s.eager.draws and any(t.numel() > 1 for t in s.tensors)]
-    if not any(t.dim() > 1 for s in calm for t in s.tensors if t.numel() > 1):
-        # Vectors, as the samples of many unary ops are, have no strides to change.
-        calm += [s for s in pool.derived if s.derivation == "rank" and not s.eager.draws]
-    sized = [s for s in pool.corners if s.derivation in ("size", "options") and not s.eager.draws]
-    # Global pooling has a path of its own for a batch of images in channels-last order.
-    top = max((s.tensors[0].dim() for s in calm), default=0)
-    images = [s for s in calm if s.tensors[0].dim() == top and top in _RANKS["channels-last"]]
-    pooled = pool.derive(images, [output_of_size_one], lambda s: not s.eager.fails, per_kind=1)
-    for index, sample in enumerate([*pool.some(calm, 4), *pool.some(sized, 4), *pooled]):
+    for index, sample in enumerate(_samples(pool)):
         everything, *parts = subsets(sample)
-        choices = [everything, *parts[: None if pool.thorough else 1 if index == 0 else 0]]
+        choices = [everything, *parts[: pool.effort.limit(0 if index else 1)]]
         for strides in ("contiguous", *_RANKS):
             if strides != "contiguous" and not _positions(sample, strides):
                 continue
-            if strides == "expanded" and index and not pool.thorough:
+            if strides == "expanded" and index and not pool.effort.exhaustive:
                 continue
-            source = _with_equal_rows(sample, strides) if "expanded" in strides else sample
+            source = _with_equal_rows(sample, strides) if strides in _EXPANDED else sample
             for subset in choices if not source.eager.fails else ():
                 yield Case(source, (place(source, subset),), strides=strides)
 
 
+def _samples(pool: Pool) -> list[Sample]:
+    """None that draws random numbers, since those fill a tensor in the order of its memory."""
+
+    def mutants(tier: Tier, *changes: Change) -> list[Sample]:
+        return [s for s in pool.mutants(tier) if s.derivation in changes and not s.eager.draws]
+
+    usual = [s for s in pool.own if not s.eager.draws and any(t.numel() > 1 for t in s.tensors)]
+    if not any(t.dim() > 1 for s in usual for t in s.tensors if t.numel() > 1):
+        usual += mutants(Tier.COMMON, Change.RANK)  # a vector has no strides to change
+    corners = mutants(Tier.CORNER, Change.SIZE, Change.OPTIONS)
+    # Global pooling has a special path for a batch of images in channels-last order.
+    top = max((s.tensors[0].dim() for s in usual), default=0)
+    images = [s for s in usual if s.tensors[0].dim() == top and top in _RANKS["channels-last"]]
+    pooled = pool.mutate(images, [mutation_of(output_of_size_one)], lambda s: not s.eager.fails)
+    return [*pool.select(usual, 4), *pool.select(corners, 4), *pooled]
+
+
 def _positions(sample: Sample, strides: str) -> list[int]:
     def suits(position: int, tensor: Tensor) -> bool:
-        if "expanded" in strides:
+        if strides in _EXPANDED:
             is_wanted = is_inexact(tensor) is (strides == "expanded")
             is_safe = is_inexact(tensor) or not sample.op.traits & _UNCHECKED
             if position in sample.eager.mutated or not (is_wanted and is_safe):
@@ -71,7 +80,7 @@ def _with_equal_rows(sample: Sample, strides: str) -> Sample:
         return tensor[:1].expand_as(tensor).clone()
 
     made = sample.map_tensors(
-        "values", f"equal rows to be {strides}", change, _positions(sample, strides)
+        Change.VALUES, f"equal rows to be {strides}", change, _positions(sample, strides)
     )
     return replace(made, key=f"{sample.key}/equal_rows")
 

@@ -8,8 +8,10 @@ from vmap_conformance.checks.case import Case, Check, Promise, Setting, Trial
 from vmap_conformance.checks.layout_choice import place, subsets
 from vmap_conformance.checks.stack import Stack
 from vmap_conformance.ops.tensors import is_inexact
-from vmap_conformance.samples.derived import arguments_of, inexact_of
+from vmap_conformance.samples.mutations.operands import arguments_of, inexact_of
+from vmap_conformance.samples.mutations.table import Tier
 from vmap_conformance.samples.pool import Pool
+from vmap_conformance.samples.sample import Change
 from vmap_conformance.samples.special import Special, special_values
 from vmap_conformance.transforms import forms
 from vmap_conformance.transforms.steps import Step
@@ -19,13 +21,13 @@ _LATER_LANE = 1  # it has a neighbour on each side
 
 def cases(pool: Pool) -> Iterator[Case]:
     filled = [sample for sample in pool.own if any(tensor.numel() for tensor in sample.tensors)]
-    options = [s for s in pool.corners if s.derivation == "options"]
-    for index, sample in enumerate(pool.some(filled, 8) + pool.some(options, 2)):
+    options = [s for s in pool.mutants(Tier.CORNER) if s.derivation == Change.OPTIONS]
+    for index, sample in enumerate(pool.select(filled, 8) + pool.select(options, 2)):
         everything = subsets(sample)[0]
         for position in arguments_of(sample)[:4]:
             values = list(special_values(sample, position))
             is_data = is_inexact(sample.tensors[position])
-            if index and not pool.thorough:
+            if index and not pool.effort.exhaustive:
                 # Other samples have other options. Each gets NaN or, in turn, another value.
                 turn = values[1:][index % 3 :][:1] * (index % 2)
                 values = (values[:1] + turn if position < 2 else []) if is_data else values[:4]
@@ -33,7 +35,7 @@ def cases(pool: Pool) -> Iterator[Case]:
             for count, (entry, value) in enumerate(values):
                 special = Special(position, _LATER_LANE, entry, value)
                 yield Case(sample, (place(sample, everything),), special=special)
-                if pool.thorough or (index == 0 and (count < 2 or not is_data)):
+                if pool.effort.exhaustive or (index == 0 and (count < 2 or not is_data)):
                     yield Case(sample, (place(sample, alone),), special=replace(special, lane=0))
         if inexact_of(sample)[:2] == [0, 1] and sample.tensors[0].shape == sample.tensors[1].shape:
             # NaN beside NaN, and one infinity less another.

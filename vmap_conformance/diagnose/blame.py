@@ -10,10 +10,11 @@ from vmap_conformance.diagnose.explanation import Explanation, explain_case, tel
 from vmap_conformance.diagnose.remedy import known_causes, known_remedies, tried_remedies, warm_up
 from vmap_conformance.judge.ruling import Ruling
 from vmap_conformance.results.result import Result
-from vmap_conformance.runner.budget import SMALL, work_of
+from vmap_conformance.runner.budget import work_of
 from vmap_conformance.runner.evaluator import Evaluator
 from vmap_conformance.runner.forked import last_answer
 from vmap_conformance.runner.tally import Tally
+from vmap_conformance.samples.effort import SMALL_WORK
 
 _READABLE = 10_000  # elements in a repro
 
@@ -48,13 +49,13 @@ def _ever_fuller(
     full = Explanation(result, tuple(facts))
     if part := culprit.alone:
         # Each step of shrinking a wrong derivative costs another conviction.
-        is_worth_it = work_of(case.sample) <= SMALL or part.case.sample.size > _READABLE
+        is_worth_it = work_of(case.sample) <= SMALL_WORK or part.case.sample.size > _READABLE
         shrinks = result.status.is_fault and (is_worth_it or not part.case.wrt)
         full = explain_case(part.evaluator, result, part.check, part.case, shrinks=shrinks)
         full = replace(full, facts=(("within", str(case)), *full.facts))
     elif result.status.is_fault:
         smallest, _ = telling_case(tally.worst)
-        shrinks = work_of(smallest.sample) <= SMALL
+        shrinks = work_of(smallest.sample) <= SMALL_WORK
         full = explain_case(evaluator, result, check, smallest, shrinks=shrinks)
     yield replace(full, facts=(*blame, *full.facts))
 

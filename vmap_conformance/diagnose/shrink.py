@@ -14,8 +14,8 @@ from vmap_conformance.judge.ruling import Ruling
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.tensors import identical
 from vmap_conformance.runner.evaluator import TryCase
-from vmap_conformance.samples import derived
 from vmap_conformance.samples.differentiable import for_derivatives
+from vmap_conformance.samples.mutations.dims import other_dims
 from vmap_conformance.samples.sample import Sample
 
 Variation = tuple[str, Case]
@@ -81,7 +81,7 @@ def _neighbours(case: Case) -> Iterator[Variation]:
     if case.autocast:
         yield "autocast off", replace(case, autocast=False)
     if case.sample.tensors and not case.focus:
-        for other in _with_samples(case, derived.other_dims(case.sample)):
+        for other in _with_samples(case, other_dims(case.sample)):
             yield other.sample.label.removeprefix(f"{case.sample.label}, "), other
 
 

@@ -21,9 +21,9 @@ from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.tensors import is_hermitian, is_inexact
 from vmap_conformance.ops.user import USERS_TRAITS
 from vmap_conformance.runner.evaluator import Evaluator
-from vmap_conformance.runner.sized import SizedEvaluator
 from vmap_conformance.samples.crash_trail import Trail
 from vmap_conformance.samples.differentiable import for_derivatives
+from vmap_conformance.samples.effort import Effort
 from vmap_conformance.samples.sample import Sample
 
 _MAX_LANES = 4
@@ -65,7 +65,7 @@ def first_to_show(calls: Sequence[Call], context: Context, shows: Shows) -> Alon
 def alone(call: Call, context: Context, shows: Shows) -> Alone | None:
     with suppress(Exception):  # not every call can be made outside its program
         for check, case in _cases(call, context):
-            evaluator = SizedEvaluator(case.sample.op)
+            evaluator = Evaluator(case.sample.op, effort=Effort(budget=1))
             with evaluator.trying(check) as try_case:
                 ruling = try_case(case)[1]
             if shows(ruling):

@@ -13,7 +13,7 @@ from vmap_conformance.judge.refusals import is_needless_guard, refusal_code
 from vmap_conformance.judge.ruling import has_constant_lanes, tolerance_of
 from vmap_conformance.judge.undefined import cholesky_fails, writes_collide
 from vmap_conformance.ops.quirks import Trait
-from vmap_conformance.samples.derived import is_made_by, python_scalars
+from vmap_conformance.samples.mutations.dtypes import python_scalars
 
 _VALUES = About.REFERENCE | About.DIFFERENCES
 
@@ -35,9 +35,7 @@ def _is_needless_guard(dispute: Dispute) -> bool:
 
 def _is_tensor_for_number(dispute: Dispute) -> bool:
     assert dispute.answer.error
-    is_made_up = dispute.sample.derivation == "dtype" or is_made_by(
-        dispute.sample, [python_scalars]
-    )
+    is_made_up = dispute.sample.derivation == "dtype" or python_scalars in dispute.sample.made_by
     return is_made_up and refusal_code(dispute.answer.error) == "data-dependent"
 
 

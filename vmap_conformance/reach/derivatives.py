@@ -14,6 +14,7 @@ from torch.func import jvp, vjp, vmap
 
 from vmap_conformance._torch.pytree import deep_leaves
 from vmap_conformance.ops.tensors import is_inexact
+from vmap_conformance.samples.mutations.table import Tier
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.sample import Sample
 from vmap_conformance.samples.template import Tensors
@@ -45,8 +46,8 @@ def _reverse_with_batched_cotangents(function: Function) -> Function:
 
 
 def differentiate_under_vmap(pool: Pool) -> None:
-    own, derived = pool.differentiable
-    for sample in (*own, *derived):
+    own = pool.differentiable
+    for sample in own + pool.mutants(Tier.COMMON, differentiable=True):
         _under_vmap(sample, _reverse)
         _under_vmap(sample, _forward)
     for sample in own[:8]:

@@ -94,7 +94,7 @@ def run_each_kind_of_case(evaluator: Evaluator, check: str) -> None:
 
 def _plain_reach(evaluator: Evaluator) -> Reach:
     reach, pool = Reach(set(), set()), evaluator.pools[0]
-    for sample in pool.some(pool.runnable, 60):
+    for sample in pool.select(pool.runnable, 60):
         seen = overloads_of(_call_of(sample))
         reach.own.update(seen.outermost)
         reach.all.update(seen.all, (kernel.name() for kernel in sample.kernels))  # type: ignore[attr-defined]

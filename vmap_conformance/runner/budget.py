@@ -15,8 +15,7 @@ from vmap_conformance.samples.sample import Sample
 # Work is counted in elements read or written. A kernel costs as much again just to call.
 _PER_KERNEL = 10_000
 _PRODUCTS_PER_ELEMENT = 50
-SMALL = 600_000  # work of one plain call up to which a function gets every case
-BUDGET = 500_000_000  # for one call of `check`
+_USUAL_BUDGET = 500_000_000  # for one call of `check`
 _SHARES = {"vmap": 3, "vmap_grad": 3, "vmap_empty": 0.3, "vmap_errors": 0.3, "vmap_dtypes": 0.3}
 # The work of a case on one lane, in plain calls, by the order of its derivative.
 _WEIGHTS = (1, 4, 20, 100)
@@ -45,8 +44,8 @@ def _work_of_kernel(call: KernelCall) -> int:
 class Budget:
     """Gives each check its share of what the earlier ones have left."""
 
-    def __init__(self, total: float, checks: Sequence[str]) -> None:
-        self._left, self._waiting = total, set(checks)
+    def __init__(self, multiple: float, checks: Sequence[str]) -> None:
+        self._left, self._waiting = multiple * _USUAL_BUDGET, set(checks)
         self._work_of = cache(work_of)
 
     def choose(self, check: str, cases: Sequence[Case]) -> list[Case]:

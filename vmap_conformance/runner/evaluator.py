@@ -1,8 +1,11 @@
 """Runs all the cases of one op under one check, in this process."""
 
+import gc
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import lru_cache
 from importlib import import_module
 from itertools import islice
@@ -26,17 +29,20 @@ from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import seed_globally
 from vmap_conformance.results.result import Result, Status
 from vmap_conformance.results.run_header import DEFAULT_BACKEND
+from vmap_conformance.runner.budget import Budget, work_of
+from vmap_conformance.runner.excerpt import is_large, with_excerpt
 from vmap_conformance.runner.tally import Tally
 from vmap_conformance.samples.crash_trail import Trail
+from vmap_conformance.samples.effort import STANDARD, Effort
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.sample import Sample
 
-THOROUGH_SEEDS = 2
 # One such entry spoils every sum that it is in, so the other entries deserve a closer look.
 _SPOILERS = frozenset(
     ["not-smooth", "nan-spread", "ill-conditioned", "all-nan", "no-finite-differences"]
 )
 _MAX_CLOSER_LOOKS = 2
+_HUGE = 500_000  # elements of a sample
 
 TryCase = Callable[[Case], tuple[Trial, Ruling]]
 
@@ -45,16 +51,28 @@ def cases_of(check: str, pool: Pool) -> Iterator[Case | Pin]:
     """The check's own choice, then every case of each pinned sample, or the pin if it is lost."""
     yield from check_named(check).cases(pool)
     for pin in pool.op.pins:
-        if pin.check == check and not pool.thorough:
+        if pin.check == check and not pool.effort.exhaustive:
             cases = pinned_cases(pin, pool)
             yield from cases if cases else (pin,)
 
 
 def pinned_cases(pin: Pin, pool: Pool) -> list[Case]:
     with suppress(NotApplicable):
-        cases = check_named(pin.check).cases(pool.around(pin.key))
+        cases = check_named(pin.check).cases(pool.with_effort(Effort.for_pin(pin.key)))
         return [case for case in cases if case.sample.key == pin.key]
     return []
+
+
+def _with_safe_out_dims(case: Case) -> Case:
+    """Resets `out_dim` where only a part of a module's state is batched.
+
+    That part may be unused, and vmap puts the batch dim of an unbatched output in the wrong place.
+    """
+    state = set(case.sample.state)
+    layouts = (
+        replace(x, out_dim=0) if x.out_dim and set(x.batched) < state else x for x in case.layouts
+    )
+    return replace(case, layouts=tuple(layouts)) if state else case
 
 
 class Evaluator:
@@ -65,7 +83,7 @@ class Evaluator:
         op: Op,
         seed: int = 0,
         api: str = "torch.func",
-        thorough: bool = False,
+        effort: Effort = STANDARD,
         compile_backend: str = DEFAULT_BACKEND,
         trail: Trail | None = None,
     ) -> None:
@@ -73,8 +91,24 @@ class Evaluator:
         self._trail = trail or Trail()
         self._setting = Setting(import_module(api), seed, compile_backend)
         self._shared: dict[Hashable, References] = {}  # by `Trial.shared_as`
-        seeds = range(seed, seed + (THOROUGH_SEEDS if thorough else 1))
-        self.pools = [Pool(op, each, thorough, self._trail) for each in seeds]
+        self._budget = Budget(effort.budget or 0, ())
+        self.pools = [Pool(op, seed + i, effort, self._trail) for i in range(effort.seeds)]
+        self.left_out: Counter[str] = Counter()  # by check, the cases that the budget cut
+        self.on_case: Callable[[int, int], None] = lambda number, count: None  # under a budget
+
+    @property
+    def effort(self) -> Effort:
+        return self.pools[0].effort
+
+    @property
+    def samples_left_out(self) -> int:
+        return self.pools[0].quota.left_out
+
+    def share_budget(self, checks: Sequence[str]) -> None:
+        """Measures the work of one call, and divides the budget among the checks that will run."""
+        effort = replace(self.effort, work=max(map(work_of, self.pools[0].drawn()), default=0))
+        self.pools = [pool.with_effort(effort) for pool in self.pools]
+        self._budget = Budget(effort.budget or 0, checks)
 
     def setting(self, pool: Pool) -> Setting:
         return self._setting._replace(seed=pool.seed)
@@ -149,20 +183,38 @@ class Evaluator:
             yield try_case
 
     def _cases(self, check: str, pool: Pool) -> Iterator[Case | Pin]:
-        return cases_of(check, pool)
+        if not self.effort.has_budget:
+            yield from cases_of(check, pool)
+            return
+        cases = [*map(_with_safe_out_dims, check_named(check).cases(pool))]
+        if self.effort.is_rationed:
+            chosen = self._budget.choose(check, cases)
+            self.left_out[check], cases = len(cases) - len(chosen), chosen
+        for number, case in enumerate(cases, start=1):
+            self.on_case(number, len(cases))
+            yield case
+            if case.sample.size > _HUGE:
+                gc.collect()  # references keep their copies of the batch in cycles
 
     def _is_settled(self, tally: Tally) -> bool:
         """Whether the check's remaining cases are not worth their cost."""
-        return False
+        if not self.effort.stops_at_wrong or tally.status is not Status.WRONG:
+            return False
+        has_plain_call = any(case.is_plain for case, _, _ in tally.on_own_samples)
+        return has_plain_call and "dtype" not in tally.worst[-1][1].codes
 
     def _prepared(self, trial: Trial, loops: Loops) -> tuple[Trial, References]:
+        if self.effort.has_budget and is_large(trial.case):
+            return with_excerpt(trial)
         references = References(trial, loops)
         if trial.shared_as:
             references = self._shared.setdefault(trial.shared_as, references)
         return trial, references
 
     def _closer_looks(self, case: Case) -> Iterator[Case]:
-        return closer_looks(case)
+        if self.effort.has_budget and is_large(case):
+            return iter(())
+        return islice(closer_looks(case), 1 if self.effort.is_rationed else None)
 
     def _rulings(
         self, check: str, pool: Pool, try_case: TryCase, tally: Tally
@@ -177,7 +229,9 @@ class Evaluator:
             del trial  # its batch may be large, and the next is made before this name is rebound
             yield case, ruling
             if looks_left and ruling.excused & _SPOILERS and not tally.status.is_fault:
-                is_costly = order > 1 and not (pool.thorough or Trait.USERS_OWN in pool.op.traits)
+                is_costly = order > 1 and not (
+                    pool.effort.exhaustive or Trait.USERS_OWN in pool.op.traits
+                )
                 parts = list(islice(self._closer_looks(case), 2 if is_costly else None))
                 looks_left -= bool(parts)
                 yield from ((part, try_case(part)[1]) for part in parts)

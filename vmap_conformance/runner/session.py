@@ -16,6 +16,7 @@ from vmap_conformance.results.result import Result, Status
 from vmap_conformance.runner.dry_run import require_runnable
 from vmap_conformance.runner.evaluator import Evaluator
 from vmap_conformance.samples.crash_trail import Trail
+from vmap_conformance.samples.effort import STANDARD, THOROUGH
 
 
 class Session:
@@ -47,8 +48,9 @@ class Session:
         if self._evaluator is None or self._evaluator.op.name != name:
             options, self._evaluator = self.options, None
             op = self.catalog[name](options.device, options.dtype)
+            effort = THOROUGH if options.thorough else STANDARD
             self._evaluator = Evaluator(
-                op, options.seed, options.api, options.thorough, options.compile_backend, self.trail
+                op, options.seed, options.api, effort, options.compile_backend, self.trail
             )
         return self._evaluator
 

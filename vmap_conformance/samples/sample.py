@@ -1,8 +1,9 @@
 """One unbatched call of an op, with different data for each lane."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from enum import StrEnum, auto
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -31,6 +32,25 @@ from vmap_conformance.samples.precision import computed_in
 from vmap_conformance.samples.template import ArgumentKey, Template, Tensors
 
 LANES = 6  # enough for nested batches of 2 by 3; larger batches repeat them
+
+Generate = Callable[..., Iterator["Sample"]]  # the generator of a mutation
+
+
+class Change(StrEnum):
+    """What was last changed to make a sample. It is also the reason code of an `accepts`."""
+
+    RANK = auto()
+    SIZE = auto()
+    DIM = auto()
+    DTYPE = auto()
+    OPTIONS = auto()
+    VALUES = auto()
+    EDGES = auto()  # values exactly on a bound or a kink
+    TIES = auto()
+    FAR = auto()  # operands far apart
+    TRIANGLE = auto()  # the triangle of a matrix that the op ignores
+    VARIANT = auto()  # the call goes through an alias, a method or the in-place op
+    LISTED = auto()  # nothing: it is one of the OpInfo's `error_inputs`
 
 
 class Eager(NamedTuple):
@@ -64,7 +84,8 @@ class Sample:
     wrapper: Function | None = None  # as `Op.gradcheck_wrapper`
     well_defined: Function | None = None  # as in `Example`
     wrt: tuple[int, ...] = ()  # the tensors to differentiate by
-    derivation: str = ""  # how it was made from one of the op's own samples
+    derivation: str = ""  # a `Change`; empty for the op's own samples
+    made_by: tuple[Generate, ...] = ()  # the mutations that led to it
     kept_outputs: tuple[int, ...] | None = None  # if set, return just these, as real tensors
     uses_custom_op: bool = False  # its backward comes, in part, from register_autograd
     in_place: bool = False  # let the op write to the tensors that it is given
@@ -87,6 +108,10 @@ class Sample:
             any(not identical(first, other) for other in others)
             for first, *others in zip(*self.lanes)
         )
+
+    @property
+    def has_empty_tensor(self) -> bool:
+        return not all(tensor.numel() for tensor in self.tensors)
 
     @property
     def is_zero_dim(self) -> bool:
@@ -225,7 +250,7 @@ class Sample:
     def variant(self, name: str, fn: Function, **changes: Any) -> "Sample":
         """The same call through an alias, a method or the in-place form."""
         key = f"{self.key}/{name.replace(' ', '_')}"
-        return self.derive("variant", name, key=key, fn=fn, **changes)
+        return self.derive(Change.VARIANT, name, key=key, fn=fn, **changes)
 
     def with_argument(self, derivation: str, key: ArgumentKey, value: Any) -> "Sample":
         name = key if isinstance(key, str) else f"argument {key}"

@@ -93,3 +93,7 @@ class Template:
             return constant if leaf.position == position else Slot(leaf.position - 1)
 
         return Template({k: _map_leaves(renumber, v) for k, v in self.arguments.items()})
+
+
+def replaced(tensors: Tensors, position: int, tensor: Tensor) -> Tensors:
+    return (*tensors[:position], tensor, *tensors[position + 1 :])

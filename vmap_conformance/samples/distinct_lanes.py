@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 
 from vmap_conformance.ops.tensors import has_arithmetic, is_hermitian, is_inexact
 from vmap_conformance.samples.sample import Sample
-from vmap_conformance.samples.template import Tensors
+from vmap_conformance.samples.template import replaced
 
 Variation = Callable[[Tensor, Generator], Tensor]
 
@@ -23,7 +23,7 @@ def with_distinct_lanes(sample: Sample, generator: Generator) -> Sample:
         tensor = sample.tensors[position].cpu()
         for variation in _variations(tensor):
             varied = [
-                _put(lane, position, variation(tensor, generator).to(lane[position]))
+                replaced(lane, position, variation(tensor, generator).to(lane[position]))
                 for lane in lanes[1:]
             ]
             label = f"{sample.label}, other values in tensor {position}"
@@ -31,10 +31,6 @@ def with_distinct_lanes(sample: Sample, generator: Generator) -> Sample:
                 lanes = (lanes[0], *varied)
                 break
     return replace(sample, lanes=lanes)
-
-
-def _put(lane: Tensors, position: int, tensor: Tensor) -> Tensors:
-    return (*lane[:position], tensor, *lane[position + 1 :])
 
 
 def _variations(tensor: Tensor) -> Iterator[Variation]:

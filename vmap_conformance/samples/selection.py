@@ -30,8 +30,7 @@ def most_varied(samples: Sequence[Sample], count: int) -> list[Sample]:
 def richness(sample: Sample) -> tuple[bool, int, int, int]:
     """Greater for a sample that can show more: not empty, more tensors, more dims, yet small."""
     dims = sum(min(3, sum(size > 1 for size in tensor.shape)) for tensor in sample.tensors)
-    is_filled = all(tensor.numel() for tensor in sample.tensors)
-    return is_filled, min(len(sample.tensors), 4), dims, -sample.size
+    return not sample.has_empty_tensor, min(len(sample.tensors), 4), dims, -sample.size
 
 
 def path_of(sample: Sample) -> Hashable:
@@ -47,6 +46,10 @@ def modes_of(sample: Sample) -> Hashable:
 
 def has_a_float(sample: Sample) -> bool:
     return any(type(value) is float for _, value in sample.template.constants())
+
+
+def has_size_one(sample: Sample) -> bool:
+    return any(1 in tensor.shape for tensor in sample.tensors)
 
 
 def _features(sample: Sample, with_kernels: bool) -> set[Hashable]:
