@@ -103,7 +103,7 @@ def test_a_wrong_backward_is_found_by_finite_differences():
 def test_correct_functions_are_ok(fn, args):
     if fn is torch.linalg.cholesky:  # its derivative is defined on symmetric matrices only
         fn = lambda a: torch.linalg.cholesky((a + a.T) / 2)  # noqa: E731
-    assert_conforms(fn, args, checks=["vmap*", "grad*", "jvp", "jacrev", "jacfwd", "hessian"])
+    assert_conforms(fn, args, checks="vmap*,grad,grad_vmap,jvp,jacrev,jacfwd,hessian")
 
 
 def test_a_module_is_checked_per_sample_and_as_an_ensemble_and_left_as_it_was():

@@ -62,14 +62,6 @@ def test_a_partial_rules_file_claims_only_what_was_run(store):
     assert statuses(store, RULES) == {"add": "pass"}
 
 
-def test_a_file_cut_within_an_op_is_partial(tmp_path):
-    store, path = Store(tmp_path), tmp_path / STOCK.path
-    path.parent.mkdir()
-    whole = (SHIPPED / STOCK.path).read_text()
-    path.write_text(whole[: whole.index("untested", 5000)])
-    assert store.is_partial(STOCK)
-
-
 def test_a_whole_rules_file_holds_only_what_differs(tmp_path):
     store = Store(tmp_path)
     for target, mul in [(STOCK, "wrong"), (RULES, "pass")]:

@@ -73,16 +73,12 @@ def test_update_run_and_prune(shell):
     assert "[histogram]" not in expect_file(shell).read_text()
 
 
-def test_a_file_from_before_a_check_keeps_passing(shell):
+def test_a_result_that_the_file_lacks_is_a_difference(shell):
     sine = (*SMALL, "--ops", "sine")
     assert shell.cli("update", *sine, "--checks", "vmap").returncode == 0
-    later = shell.cli("run", *sine, "--checks", "vmap,vmap_values")
-    assert later.returncode == 0
-    assert (
-        "1 result not yet recorded, of vmap_values. To record: vmap-conformance update"
-        in later.stdout
-    )
-    assert shell.cli("run", *sine, "--checks", "vmap,grad").returncode == 1
+    done = shell.cli("run", *sine, "--checks", "vmap,vmap_values")
+    assert done.returncode == 1
+    assert "New (1)\n  sine vmap_values: pass\n" in done.stdout
 
 
 def test_merged_shards_give_the_bytes_of_one_run(shell):

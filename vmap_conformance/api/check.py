@@ -20,7 +20,7 @@ from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import preserved_rng, seed_globally
 from vmap_conformance.ops.surroundings import Surroundings
 from vmap_conformance.ops.user import as_arguments, drawn, from_callable
-from vmap_conformance.results.check_names import FIRST_CHECKS, in_order, select_checks
+from vmap_conformance.results.check_names import DEFAULT_CHECKS, in_order, select_checks
 from vmap_conformance.results.run_header import DEFAULT_BACKEND
 from vmap_conformance.runner.dry_run import require_runnable
 from vmap_conformance.runner.evaluator import Evaluator
@@ -73,7 +73,7 @@ def check(
     if not budget >= 0:
         raise UsageError(f"the budget cannot be negative: {budget}")
     required = select_checks(_joined(require)) if require else []
-    chosen = FIRST_CHECKS if checks is None else select_checks(_joined(checks))
+    chosen = DEFAULT_CHECKS if checks is None else select_checks(_joined(checks))
     named = {*required, *map(str.strip, _joined(checks or "").split(","))}
     with (
         _reporting_a_spoiled_device(),

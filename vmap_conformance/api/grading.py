@@ -6,7 +6,6 @@ from vmap_conformance.api.report import BEYOND_THE_EXAMPLE, ReportEntry
 from vmap_conformance.diagnose.blame import explain_with_blame
 from vmap_conformance.diagnose.explanation import rules_of
 from vmap_conformance.judge import limitations
-from vmap_conformance.results.check_names import LATER_CHECKS
 from vmap_conformance.results.result import Result, Status
 from vmap_conformance.runner.evaluator import Evaluator
 from vmap_conformance.runner.tally import Tally
@@ -28,13 +27,11 @@ def grade(
     if result.status.is_fault and name in BEYOND_THE_EXAMPLE and not was_named:
         # Many of torch's own rules fail there, which a function without a rule cannot help.
         is_limitation = "vmap" not in rules_of(evaluator.pools[0].own[0])
-    elif result.status.is_fault and name in LATER_CHECKS and not was_named:
-        # A glob that was written before these checks existed must not start to fail for torch.
-        is_limitation = not rules_of(evaluator.pools[0].own[0])
     objection = _fails_on_the_plain_call(result, tally) if is_required else ""
     if name == "vmap" and not objection:
         objection = _refuses_every_layout(tally)
     is_slow = result.status is Status.FALLBACK and not allow_fallback
+    has_outputs = any(sample.eager.outputs for sample in evaluator.pools[0].own)
     return ReportEntry(
         name,
         result.status,
@@ -45,7 +42,7 @@ def grade(
         explanation.script,
         is_limitation,
         fails=is_slow or bool(objection) or (result.status.is_fault and not is_limitation),
-        is_conclusive=tally.compared_the_example,
+        is_conclusive=has_outputs and tally.compared_the_example,
         excused=result.excused,
         left_out=evaluator.left_out[name],
         where="".join(explanation.texts("where")),

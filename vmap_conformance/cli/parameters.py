@@ -45,7 +45,7 @@ def deliver(text: str, output: Path | None, into: Path | None) -> None:
 
 def merged_logs(paths: Sequence[Path], partial: bool) -> run_log.Run:
     run = run_log.merge(paths, partial)
-    if run.header.planned is None and run.existing_ops is None:
+    if run.header.planned is None and not run.is_full_sweep:
         click.echo("A run log of format 1 does not say whether its run finished.", err=True)
     return run
 

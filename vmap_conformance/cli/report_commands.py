@@ -97,9 +97,9 @@ def _side(name: str, store: Store, partial: bool) -> tuple[Verdicts, bool]:
         if target and target.rules:  # it holds only what differs from its neighbour
             return _side(str(target), Store.for_reports(paths[0].resolve().parents[1]), partial)
         file = expect_file.read(paths[0])
-        return file.verdicts, not (file.is_partial or file.seems_cut_off)
+        return file.verdicts, not file.is_partial
     run = merged_logs(paths, partial)
-    return run.verdicts, run.existing_ops is not None
+    return run.verdicts, run.has_every_op
 
 
 ALL = [table, diff]

@@ -13,12 +13,13 @@ from vmap_conformance.knowledge.affected_targets import Standing, standings
 from vmap_conformance.knowledge.findings import Finding
 from vmap_conformance.knowledge.known_issues import KnownIssues, known_issues_of
 from vmap_conformance.knowledge.selection import select, select_ops
-from vmap_conformance.results.check_names import FIRST_CHECKS, in_groups, in_order, select_checks
+from vmap_conformance.results.check_names import in_groups, in_order, select_checks
 from vmap_conformance.results.result import Status, Verdict
 from vmap_conformance.results.store import Store
 from vmap_conformance.results.target import Target
 
 PARTIAL_NOTICE = "Only some of the ops or checks were run for this target."
+_MAX_COLUMNS = 18  # a table of more checks is split by their groups
 _UNREMARKABLE = (Status.PASS, Status.UNTESTED)
 
 
@@ -169,7 +170,7 @@ def _grid(table: Table, target: Target) -> Iterator[str]:
     if twin:
         yield "Where `batch_rules` changes a status, the cell reads stock -> with the rules."
         yield ""
-    groups = in_groups(checks) if len(checks) > len(FIRST_CHECKS) else {"": list(checks)}
+    groups = in_groups(checks) if len(checks) > _MAX_COLUMNS else {"": list(checks)}
     for title, group in groups.items():
         yield from [f"### {title}", ""] if title else []
         lines = (

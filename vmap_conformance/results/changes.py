@@ -1,13 +1,13 @@
 """Differences between two sets of verdicts."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from itertools import groupby
 from typing import NamedTuple
 
-from vmap_conformance.results.check_names import FIRST_CHECKS, LATER_CHECKS, rank_of
-from vmap_conformance.results.result import Key, Status, Verdict, Verdicts
+from vmap_conformance.results.check_names import rank_of
+from vmap_conformance.results.result import Key, Status, Verdict, Verdicts, shared_checks
 
 
 class Kind(StrEnum):
@@ -51,11 +51,9 @@ def changes_between(before: Verdicts, after: Verdicts) -> list[Change]:
     )
 
 
-def checks_covered(verdicts: Verdicts, has_every_op: bool) -> Collection[str]:
-    """Those under which a missing result means that the op does not exist."""
-    ops = {key.op for key in verdicts}
-    later = [check for check in LATER_CHECKS if all((op, check) in verdicts for op in ops)]
-    return (*FIRST_CHECKS, *later) if has_every_op else ()
+def checks_covered(verdicts: Verdicts, has_every_op: bool) -> list[str]:
+    """The checks under which a missing result means that the op does not exist."""
+    return shared_checks(verdicts) if has_every_op else []
 
 
 def in_report_order(changes: Iterable[Change]) -> list[Change]:

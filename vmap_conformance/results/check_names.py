@@ -7,35 +7,18 @@ from itertools import pairwise
 
 from vmap_conformance.errors import UsageError, unknown
 
-# What `check` runs unless told otherwise, and what every expect file has.
-FIRST_CHECKS = (
-    "vmap",
-    "vmap_nested",
-    "vmap_empty",
-    "vmap_inplace",
-    "vmap_random",
-    "vmap_errors",
-    "vmap_dtypes",
-    "grad",
-    "jvp",
-    "jacrev",
-    "jacfwd",
-    "vmap_grad",
-    "vmap_jvp",
-    "grad_vmap",
-    "hessian",
-    "jacfwd_jacfwd",
-    "jacrev_jacfwd",
-    "jacrev_jacrev",
-)
-# An expect file may predate these.
-LATER_CHECKS = (
+DEFAULT_CHECKS = (
+    *("vmap", "vmap_nested", "vmap_empty", "vmap_inplace", "vmap_random", "vmap_errors"),
+    *("vmap_dtypes", "grad", "jvp", "jacrev", "jacfwd", "vmap_grad", "vmap_jvp", "grad_vmap"),
+    *("hessian", "jacfwd_jacfwd", "jacrev_jacfwd", "jacrev_jacrev"),
     *("vmap_values", "vmap_strides", "vmap_jvp_inplace", "jvp_grad", "backward_vmap_grad"),
     *("grad_grad_grad", "grad_jvp_grad", "jvp_jvp_jvp"),
 )
-DEFAULT_CHECKS = FIRST_CHECKS + LATER_CHECKS  # of the sweep
 GROUPS = {
-    "vmap": (*FIRST_CHECKS[:7], "vmap_values", "vmap_strides"),
+    "vmap": (
+        *("vmap", "vmap_nested", "vmap_empty", "vmap_inplace", "vmap_random", "vmap_errors"),
+        *("vmap_dtypes", "vmap_values", "vmap_strides"),
+    ),
     "First derivatives": ("grad", "jvp", "jacrev", "jacfwd"),
     "vmap with derivatives": (
         *("vmap_grad", "vmap_jvp", "grad_vmap", "vmap_jvp_inplace", "backward_vmap_grad"),

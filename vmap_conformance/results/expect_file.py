@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from vmap_conformance.errors import UsageError, unknown
-from vmap_conformance.results.check_names import FIRST_CHECKS, in_order, require_check
+from vmap_conformance.results.check_names import in_order, require_check
 from vmap_conformance.results.result import (
     Grid,
     Key,
@@ -35,12 +35,6 @@ class ExpectFile:
     @property
     def verdicts(self) -> Verdicts:
         return flattened(self.grid)
-
-    @property
-    def seems_cut_off(self) -> bool:
-        """Whether the last op alone lacks a check that every release has run."""
-        are_whole = [row.keys() >= {*FIRST_CHECKS} for row in self.grid.values()]
-        return len(are_whole) > 1 and all(are_whole[:-1]) and not are_whole[-1]
 
 
 def read(path: Path) -> ExpectFile:

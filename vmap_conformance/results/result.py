@@ -1,10 +1,12 @@
 """Statuses, and the result of one op under one check."""
 
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from vmap_conformance.results.check_names import require_check
+from vmap_conformance.results.check_names import DEFAULT_CHECKS, in_order, require_check
 
 
 class Status(StrEnum):
@@ -69,6 +71,17 @@ Grid = dict[str, dict[str, Verdict]]  # the same by op, then by check
 
 def flattened(grid: Grid) -> Verdicts:
     return {Key(op, check): verdict for op, row in grid.items() for check, verdict in row.items()}
+
+
+def shared_checks(keys: Collection[Key]) -> list[str]:
+    """The checks under which every one of these ops has a result."""
+    ops, counts = {key.op for key in keys}, Counter(key.check for key in keys)
+    return in_order(check for check, count in counts.items() if count == len(ops))
+
+
+def has_default_checks(keys: Collection[Key]) -> bool:
+    """Whether every one of these ops has a result under every default check."""
+    return {*shared_checks(keys)} >= {*DEFAULT_CHECKS}
 
 
 def is_op_name(name: object) -> bool:

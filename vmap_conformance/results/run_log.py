@@ -9,8 +9,7 @@ from typing import Any
 
 from vmap_conformance.errors import UsageError
 from vmap_conformance.results.atomic import write_atomically, writing
-from vmap_conformance.results.check_names import FIRST_CHECKS
-from vmap_conformance.results.result import Key, Result, Verdicts
+from vmap_conformance.results.result import Key, Result, Verdicts, has_default_checks
 from vmap_conformance.results.run_header import CONDITIONS, SELECTION, Header, parse_shard
 from vmap_conformance.results.stanzas import read_text
 
@@ -33,11 +32,13 @@ class Run:
         return len(self.results) < (self.header.planned or 0)
 
     @property
-    def existing_ops(self) -> set[str] | None:
-        """Every op of the list, if the run was complete enough to tell."""
-        ops = {key.op for key in self.results}
-        is_whole = all((op, check) in self.results for op in ops for check in FIRST_CHECKS)
-        return ops if ops and is_whole and len(ops) == self.header.total_ops else None
+    def has_every_op(self) -> bool:
+        return 0 < len({key.op for key in self.results}) == self.header.total_ops
+
+    @property
+    def is_full_sweep(self) -> bool:
+        """Whether it ran every op under every default check. Only such a run finds ops removed."""
+        return self.has_every_op and has_default_checks(self.results)
 
 
 def as_lines(*records: Header | Result) -> str:

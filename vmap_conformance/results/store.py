@@ -10,9 +10,8 @@ from vmap_conformance.errors import UsageError
 from vmap_conformance.results import expect_file
 from vmap_conformance.results.atomic import write_atomically, writing
 from vmap_conformance.results.changes import Change, changes_between
-from vmap_conformance.results.check_names import FIRST_CHECKS
 from vmap_conformance.results.expect_file import ExpectFile
-from vmap_conformance.results.result import Grid, Verdicts, flattened
+from vmap_conformance.results.result import Grid, Verdicts, flattened, has_default_checks
 from vmap_conformance.results.run_log import Run
 from vmap_conformance.results.target import Target
 
@@ -92,7 +91,7 @@ class Store:
     def is_partial(self, target: Target) -> bool:
         """Whether some ops or checks were never run for it."""
         file = self._read_file(target)
-        return file is None or file.is_partial or file.seems_cut_off
+        return file is None or file.is_partial
 
     def _read_file(self, target: Target) -> ExpectFile | None:
         paths = (folder / target.path for folder in self.folders)
@@ -108,17 +107,16 @@ class Store:
 
     def update(self, run: Run, dry_run: bool = False) -> list[Change]:
         """Records the run's verdicts. After a complete run, also drops ops that no longer exist."""
-        target, observed, existing_ops = run.header.target, run.verdicts, run.existing_ops
+        target, observed = run.header.target, run.verdicts
+        ops = {key.op for key in observed}
         self.require_updatable(target)
         path = self.folder / target.path
         with nullcontext() if dry_run else _locked(path):
             recorded = self.read(target) if self._read_file(target) else {}
-            before = expect_file.respelled(recorded, {key.op for key in observed})
-            after = {
-                key: verdict
-                for key, verdict in (before | observed).items()
-                if existing_ops is None or key.op in existing_ops
-            }
+            before = expect_file.respelled(recorded, ops)
+            after = before | observed
+            if run.is_full_sweep:
+                after = {key: verdict for key, verdict in after.items() if key.op in ops}
             is_partial = self.is_partial(target) and not _is_whole(after, run.header.total_ops)
             stock = self.read(target.stock) if target.rules and not is_partial else {}
             own = {k: v for k, v in after.items() if not v.same_as(stock.get(k))}
@@ -129,8 +127,7 @@ class Store:
 
 
 def _is_whole(verdicts: Verdicts, total_ops: int) -> bool:
-    ops = {key.op for key in verdicts}
-    return len(ops) >= total_ops and all((op, c) in verdicts for op in ops for c in FIRST_CHECKS)
+    return len({key.op for key in verdicts}) >= total_ops and has_default_checks(verdicts)
 
 
 @contextmanager

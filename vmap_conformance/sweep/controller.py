@@ -11,13 +11,11 @@ from vmap_conformance.errors import HarnessError, UsageError, from_record
 from vmap_conformance.reports import terminal
 from vmap_conformance.results.atomic import require_writable
 from vmap_conformance.results.changes import Change
-from vmap_conformance.results.check_names import in_order
 from vmap_conformance.results.options import Options
 from vmap_conformance.results.result import Key, Result, Status
 from vmap_conformance.results.store import Store
 from vmap_conformance.sweep.ledger import Ledger
 from vmap_conformance.sweep.logbook import Logbook
-from vmap_conformance.text import plural
 
 _NO_TESTS = pytest.ExitCode.NO_TESTS_COLLECTED
 _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, _NO_TESTS)
@@ -69,11 +67,7 @@ class Controller:
             result = Result.from_json(message["result"])
             ledger.record(result)
         expected = ledger.expected(result.key)
-        if not self.accept and ledger.is_not_yet_recorded(result.key):
-            command = self._accept_command(result.key, message["suite"] and report.nodeid)
-            reason = f"not yet recorded; observed {result.verdict}. To record: {command}"
-            report.outcome, report.longrepr = "skipped", (report.location[0], 1, reason)
-        elif not (self.accept or result.verdict.same_as(expected)):
+        if not (self.accept or result.verdict.same_as(expected)):
             command = self._accept_command(result.key, message["suite"] and report.nodeid)
             report.outcome = "failed"
             report.longrepr = terminal.mismatch(result, expected, command)
@@ -117,14 +111,6 @@ class Controller:
             return 1
         return 0 if self.options.shard else pytest_status  # a shard may be empty
 
-    def _not_yet_recorded(self, suite: str, ledger: Ledger) -> Iterator[str]:
-        keys = [key for key in ledger.results if ledger.is_not_yet_recorded(key)]
-        if keys:
-            checks = ",".join(in_order(key.check for key in keys))
-            command = self._accept_command(Key(self.options.ops or "", checks), suite)
-            count = plural(len(keys), "result")
-            yield f"{count} not yet recorded, of {checks}. To record: {command}"
-
     def summary(self) -> Iterator[str]:
         for suite, ledger in self._ledgers.items():
             if not ledger.results:
@@ -134,8 +120,6 @@ class Controller:
             yield terminal.counts(ledger.counts(), len({key.op for key in ledger.results}))
             if ledger.compared_with != ledger.target:
                 yield f"No expect file for {ledger.target}: compared with {ledger.compared_with}."
-            if not self.accept:
-                yield from self._not_yet_recorded(suite, ledger)
             if ledger.run.is_cut_short:
                 yield f"Cut short after {len(ledger.results)} of {ledger.header.planned} results."
             if self.accept:

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from vmap_conformance.knowledge.known_issues import known_issues_of
 from vmap_conformance.results.changes import Change, in_report_order
-from vmap_conformance.results.check_names import LATER_CHECKS
 from vmap_conformance.results.options import Options
 from vmap_conformance.results.result import Key, Result, Status, Verdict
 from vmap_conformance.results.run_log import Run
@@ -60,11 +59,6 @@ class Ledger:
         note = self.known.notes.about(result.key)
         return " ".join([*(f"[{cause.id}]" for cause in causes), note])
 
-    def is_not_yet_recorded(self, key: Key) -> bool:
-        """Whether the expect file knows the op, but from before the check existed."""
-        is_later = key.check in LATER_CHECKS
-        return is_later and self.expected(key) is None and key.op.lower() in self._spellings
-
     @property
     def run(self) -> Run:
         return Run(self.header, self.results)
@@ -73,9 +67,9 @@ class Ledger:
         changes = [
             Change(key, self.expected(key), result.verdict)
             for key, result in self.results.items()
-            if not result.verdict.same_as(self.expected(key)) and not self.is_not_yet_recorded(key)
+            if not result.verdict.same_as(self.expected(key))
         ]
-        existing = {op.lower() for op in self.run.existing_ops or ()}
+        existing = {key.op.lower() for key in self.results} if self.run.is_full_sweep else set()
         gone = [key for key in self._expected if existing and key.op.lower() not in existing]
         return in_report_order(changes + [Change(key, self._expected[key], None) for key in gone])
 
