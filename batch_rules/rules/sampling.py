@@ -51,18 +51,12 @@ def _mixes_lanes(image: Tensor, grid: Tensor, *_: Any) -> bool:
     return not (is_shared(image) or is_shared(grid)) and _has_lanes_further_in(image, grid)
 
 
-def _fails_backward(*values: Any) -> bool:
-    """Older rules also raise where the output mask, which cuDNN lacks, leaves the image out."""
-    wants_image, _ = values[-1] if isinstance(values[-1], list) else (True, True)
-    return _has_lanes_further_in(*values) or (internals.RELEASE < (2, 13) and not wants_image)
-
-
 def grid_sampler(name: str, **options: Any) -> None:
     """torch's rules mix up lanes and samples when a batch has its lanes in another dim than 0."""
     forward, backward = eager(name), eager(f"{name}_backward")
     declare = partial(batches, repairs=True, **options)
     declare(name, when=_mixes_lanes)(partial(as_samples, forward))
-    declare(f"{name}_backward", when=_fails_backward)(partial(as_samples, backward))
+    declare(f"{name}_backward", when=_has_lanes_further_in)(partial(as_samples, backward))
 
 
 grid_sampler("aten::grid_sampler_2d", fixed_in=(2, 15))

@@ -12,7 +12,7 @@ from vmap_conformance import audit
 from vmap_conformance._torch.fallbacks import watching_fallbacks
 
 X = torch.arange(12.0).reshape(3, 4)
-SUPPORTED_RELEASES = [(2, minor) for minor in range(11, 16)]
+SUPPORTED_RELEASES = [(2, minor) for minor in range(13, 16)]
 
 
 def are_on():
