@@ -145,3 +145,23 @@ def test_shards_are_a_balanced_partition():
     assert sorted(op for part in parts for op in part) == sorted(known)
     totals = [sum(known[op] for op in part) for part in parts]
     assert max(totals) <= 1.02 * min(totals)
+
+
+LEGACY_FAULT = """\
+import functorch
+import torch
+
+
+def vmap(fn, *args, **options):
+    return lambda *xs: torch.vmap(fn, *args, **options)(*xs) + 1
+
+
+functorch.vmap = vmap
+"""
+
+
+@pytest.mark.parametrize(("api", "status"), [("torch.func", "pass"), ("functorch", "wrong")])
+def test_a_fault_planted_in_functorch_shows_only_under_that_api(shell, api, status):
+    (shell.folder / "legacy_fault.py").write_text(LEGACY_FAULT)
+    flags = ("--ops", "sine", "--checks", "vmap", "--import", "legacy_fault", "--api", api)
+    assert shell.results(*SMALL, *flags)["sine", "vmap"]["status"] == status
