@@ -10,8 +10,8 @@ import torch
 
 from vmap_conformance.knowledge.findings import Finding
 from vmap_conformance.knowledge.known_issues import known_issues
+from vmap_conformance.knowledge.name_keys import key_of_name
 from vmap_conformance.knowledge.names import shipped_index
-from vmap_conformance.knowledge.spelling import key_of_glob
 from vmap_conformance.results.options import Options
 from vmap_conformance.results.result import Key, Status, Verdict, Verdicts
 from vmap_conformance.results.store import SHIPPED, Store
@@ -33,14 +33,14 @@ def recorded_name(function: str) -> str:
         return ""
     names = (prefix + each for each in (name, name.strip("_")) for prefix in _NAMESPACES)
     found = next((each for each in names if each in _by_op(installed_target())), "")
-    return found or _ops_by_spelling().get(key_of_glob(function), "")
+    return found or _ops_by_spelling().get(key_of_name(function), "")
 
 
 @cache
 def _ops_by_spelling() -> dict[str, str]:
     """For aliases, as `acos` for `torch.arccos`."""
     ops = shipped_index().ops
-    return {key_of_glob(name): _without_variant(op) for op in ops for name in ops[op].spellings}
+    return {key_of_name(name): _without_variant(op) for op in ops for name in ops[op].spellings}
 
 
 def recorded_causes(

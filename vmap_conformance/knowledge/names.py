@@ -81,3 +81,8 @@ def _overloads(text: str) -> tuple[str, ...]:
 @cache
 def shipped_index() -> NameIndex:
     return NameIndex.from_json(SHIPPED_INDEX.read_text(encoding="utf-8"))
+
+
+def index_for(own_ops: bool) -> NameIndex:
+    """Empty for a library's own ops, which may share a name with torch's but nothing else."""
+    return NameIndex(shipped_index().torch, {}, {}) if own_ops else shipped_index()

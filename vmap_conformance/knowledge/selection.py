@@ -5,9 +5,9 @@ from fnmatch import fnmatchcase
 from functools import cache
 
 from vmap_conformance.errors import UsageError, unknown
+from vmap_conformance.knowledge.name_keys import is_glob
+from vmap_conformance.knowledge.name_search import NameSearch
 from vmap_conformance.knowledge.names import shipped_index
-from vmap_conformance.knowledge.resolving import Resolver
-from vmap_conformance.knowledge.spelling import is_glob
 
 
 def select_ops(
@@ -18,14 +18,14 @@ def select_ops(
         if reaching is not None:
             raise UsageError("--reaching knows what torch's ops reach, but not a library's own")
         return select("op", patterns, known)
-    resolver = cache(lambda: Resolver(shipped_index(), known))
+    search = cache(lambda: NameSearch(shipped_index(), known))
     chosen = set(known)
     if patterns is not None:
         chosen = set()
         for word in _words(patterns, "op"):
-            chosen.update(_matching(word, known) or _ops_named(word, resolver()))
+            chosen.update(_matching(word, known) or _ops_named(word, search()))
     if reaching is not None:
-        chosen &= set(_ops_reaching(reaching, known, resolver()))
+        chosen &= set(_ops_reaching(reaching, known, search()))
         if not chosen:
             among = f" among {patterns!r}" if patterns else ""
             raise UsageError(f"no op{among} reaches {reaching}")
@@ -54,23 +54,23 @@ def _words(patterns: str, kind: str) -> list[str]:
     raise UsageError(f"the selection {patterns!r} names no {kind}")
 
 
-def _ops_named(name: str, resolver: Resolver) -> Collection[str]:
-    if is_glob(name) and (matches := resolver.ops_matching(name)):
+def _ops_named(name: str, search: NameSearch) -> Collection[str]:
+    if is_glob(name) and (matches := search.ops_matching(name)):
         return matches
-    meaning = None if is_glob(name) else resolver.meaning(name)
+    meaning = None if is_glob(name) else search.meaning(name)
     if meaning is None:
-        raise resolver.unknown("op", name)
+        raise search.unknown("op", name)
     if not meaning.ops:
         raise UsageError(f"no op of the sweep calls {meaning.name}")
     return meaning.ops
 
 
-def _ops_reaching(patterns: str, known: Sequence[str], resolver: Resolver) -> Iterator[str]:
+def _ops_reaching(patterns: str, known: Sequence[str], search: NameSearch) -> Iterator[str]:
     overloads: set[str] = set()
     for word in _words(patterns, "overload"):
-        if not (named := resolver.overloads_named(word)):
-            raise resolver.unknown("overload", word if "::" in word else f"aten::{word}")
+        if not (named := search.overloads_named(word)):
+            raise search.unknown("overload", word if "::" in word else f"aten::{word}")
         overloads.update(named)
-    yield from resolver.reaching(overloads)
+    yield from search.reaching(overloads)
     # Those of a later release may reach anything.
     yield from (op for op in known if op not in shipped_index().ops)

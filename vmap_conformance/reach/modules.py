@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from vmap_conformance._torch.module_db import module_calls
 from vmap_conformance._torch.overloads import overloads_of
-from vmap_conformance.knowledge.spelling import packet_of
+from vmap_conformance.knowledge.name_keys import packet_of
 from vmap_conformance.reach.spellings import public_functions
 
 _CALL = re.compile(r"\b(F|torch|input)\.(\w+)\(")

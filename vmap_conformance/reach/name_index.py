@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from vmap_conformance._torch import dispatch
 from vmap_conformance._torch.module_db import names_of_test_ops
 from vmap_conformance._torch.overloads import only_arranges_data
+from vmap_conformance.knowledge.name_keys import packet_of
 from vmap_conformance.knowledge.names import NameIndex, OpNames
-from vmap_conformance.knowledge.spelling import packet_of
 from vmap_conformance.reach import overloads as reach
 from vmap_conformance.reach.modules import spellings_by_module
 from vmap_conformance.reach.spellings import public_functions, spellings_by_op

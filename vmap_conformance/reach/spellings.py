@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from vmap_conformance.knowledge.spelling import key_of, packet_of
+from vmap_conformance.knowledge.name_keys import key_of, packet_of
 from vmap_conformance.ops.catalog import Catalog
 from vmap_conformance.ops.op import NotApplicable
 from vmap_conformance.results.target import DEFAULT_DTYPE

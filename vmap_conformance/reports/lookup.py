@@ -1,16 +1,18 @@
 """The answers of `vmap-conformance lookup`."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
 from vmap_conformance.errors import UsageError
-from vmap_conformance.knowledge import glossary, pasted
+from vmap_conformance.knowledge import glossary
 from vmap_conformance.knowledge.affected_targets import Standing, standings
 from vmap_conformance.knowledge.findings import Finding
 from vmap_conformance.knowledge.known_issues import KnownIssues, known_issues, known_issues_of
-from vmap_conformance.knowledge.names import SUPPORT, NameIndex, shipped_index
-from vmap_conformance.knowledge.resolving import Meaning, Resolver
+from vmap_conformance.knowledge.name_keys import MESSAGE, QUALIFIED_OP
+from vmap_conformance.knowledge.name_search import Meaning, NameSearch
+from vmap_conformance.knowledge.names import SUPPORT, index_for
 from vmap_conformance.reports import finding_text
 from vmap_conformance.reports.safety import EVERYDAY_CHECKS, Record, Safety
 from vmap_conformance.results.check_names import in_order
@@ -20,9 +22,10 @@ from vmap_conformance.results.target import Target
 from vmap_conformance.text import listed, plural
 
 _MAX_TEXT = 20_000  # of a traceback, the end says most
-_MAX_MEANINGS = 3
 _MAX_INDIRECT_OPS = 8  # the faults of more say nothing of an overload that they merely reach
 _MAX_CORNERS = 3
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_FALLBACK = "not yet implemented the batching rule"
 _HOW_TO_CHECK = "To test your own call, use `vmap_conformance.check(fn, example_args)`."
 _BRIEFLY = {
     Safety.WRONG: "can be wrong",
@@ -45,9 +48,7 @@ def _subject(meaning: Meaning) -> str:
 class Lookup:
     def __init__(self, store: Store, release: str | None, shows_all: bool = False) -> None:
         """It speaks of the recorded release that is nearest to `release`."""
-        # A library's own op may share its name with one of torch's, but nothing else.
-        index = shipped_index()
-        self._index = NameIndex(index.torch, {}, {}) if store.own_ops else index
+        self._index = index_for(store.own_ops)
         target = store.nearest(Target(release or self._index.torch))
         if target is None:
             raise UsageError(f"{store.folder} holds no expect file for float64 on CPU")
@@ -58,7 +59,7 @@ class Lookup:
         self._grids = store.grids([t for t in targets if t.device == target.device])
         self._known = known_issues_of(store)
         ops = set(self._index.ops).union(*self._grids.values())
-        self._resolver = Resolver(self._index, sorted(ops))
+        self._search = NameSearch(self._index, sorted(ops))
         self._shows_all = shows_all
 
     @property
@@ -74,12 +75,12 @@ class Lookup:
         return standings(known, self._grids | self._store.grids(others))
 
     def answer(self, question: str) -> list[str]:
-        text = pasted.unwrapped(question[-_MAX_TEXT:])
+        text = " ".join(_COLOUR.sub("", question[-_MAX_TEXT:]).split())
         if finding := self._known.findings.get(text.lower()):
             standing = self._standings_of([finding]).get(finding.id)
             return list(finding_text.in_full(finding, standing, self._known.script(finding)))
-        parts = list(self._about_message(text)) if " " in text and len(text) > 20 else []
-        if not parts and (meaning := self._resolver.meaning(text)):
+        parts = list(self._about_message(text)) if re.match(MESSAGE, text) else []
+        if not parts and (meaning := self._search.meaning(text)):
             parts = [list(self._about(meaning))]
         if not parts and (meanings := glossary.about_word(text)):
             parts = [meanings]
@@ -88,12 +89,12 @@ class Lookup:
         return [line for part in parts for line in ("", *part)][1:]
 
     def _unknown(self, text: str) -> UsageError:
-        overloads = next(pasted.names_in(text))
+        overloads = re.findall(QUALIFIED_OP, text, re.IGNORECASE)
         foreign = [name for name in overloads if not name.lower().startswith("aten::")]
         if foreign and self._store.own_ops is False:
             return UsageError(f"{foreign[0]} is not one of torch's own ops. {_HOW_TO_CHECK}")
         if overloads or len(text.split()) <= 3:
-            unknown = self._resolver.unknown("name", overloads[0] if overloads else text)
+            unknown = self._search.unknown("name", overloads[0] if overloads else text)
             stop = "" if str(unknown).endswith("?") else "."
             return UsageError(f"{unknown}{stop} {_HOW_TO_CHECK}")
         return UsageError(
@@ -103,10 +104,10 @@ class Lookup:
 
     def _about_message(self, text: str) -> Iterator[list[str]]:
         refusal, raising = self._known.quoted_in(text)
-        meanings = self._meanings_in(text)
+        meanings = self._search.meanings_in(text)
         ops = {op for meaning in meanings for op in meaning.ops}
         lines = [f"torch refuses this. {refusal.explanation}"] if refusal else []
-        lines += [glossary.FALLBACK_WARNING] * pasted.is_fallback_warning(text)
+        lines += [glossary.FALLBACK_WARNING] * (_FALLBACK in text.lower())
         if raising:
             found = self._standings_of(raising)
             own = [f for f in raising if f.id in found and ops.intersection(found[f.id].ops)]
@@ -117,14 +118,7 @@ class Lookup:
                 lines += finding_text.in_brief(finding, found.get(finding.id))
         if lines:
             yield lines
-        yield from (list(self._about(meaning)) for meaning in meanings[:_MAX_MEANINGS])
-
-    def _meanings_in(self, text: str) -> list[Meaning]:
-        for names in pasted.names_in(text):
-            meanings = dict.fromkeys(filter(None, map(self._resolver.meaning, names)))
-            if meanings or any("::" in name for name in names):
-                return list(meanings)
-        return []
+        yield from (list(self._about(meaning)) for meaning in meanings)
 
     def _about(self, meaning: Meaning) -> Iterator[str]:
         yield from self._support(meaning)

@@ -14,7 +14,7 @@ _ASSETS = Path(__file__).with_name("assets")
 _STYLES = ("page", "results")
 # They become one script with one scope, since a page opened from a file cannot import modules.
 _SCRIPTS = (
-    *("data", "elements", "state", "search"),
+    *("data", "elements", "state", "names", "search"),
     *("grid", "cards", "ops", "compare", "summary", "guide", "detail", "main"),
 )
 # The order in which bars are stacked, best first, with each band's colour and statuses.

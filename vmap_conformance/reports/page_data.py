@@ -1,7 +1,7 @@
 """What the status page knows, as the JSON that `assets/data.js` unpacks.
 
 Whatever takes judgement is decided here, by the code that the other commands use: the causes of a
-cell, the kind of a change, and the meaning of a word. The page only selects and draws.
+cell, the kind of a change, and what a name or a word means. The page only selects and draws.
 """
 
 from collections import defaultdict
@@ -9,11 +9,10 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import permutations
 from typing import Generic, NamedTuple, TypeVar
 
-from vmap_conformance.knowledge import glossary
+from vmap_conformance.knowledge import glossary, name_keys
 from vmap_conformance.knowledge.findings import Finding
-from vmap_conformance.knowledge.names import SUPPORT, OpNames, shipped_index
-from vmap_conformance.knowledge.pasted import NAME_PATTERNS
-from vmap_conformance.knowledge.spelling import REWRITES
+from vmap_conformance.knowledge.name_search import Meaning, NameSearch
+from vmap_conformance.knowledge.names import SUPPORT, NameIndex, OpNames, index_for
 from vmap_conformance.reports.table import Table
 from vmap_conformance.results.changes import Change, Kind, checks_covered
 from vmap_conformance.results.result import Key, Status, Verdict
@@ -43,10 +42,9 @@ class _Cell(NamedTuple):
 
 
 def page_data(table: Table) -> dict[str, object]:
-    # A library's own op may share its name with one of torch's, but nothing else.
     own_ops = not table.known.findings
-    index = {} if own_ops else shipped_index().ops
-    names = {op: index.get(op, OpNames()) for rows in table.rows.values() for op in rows}
+    index = index_for(own_ops)
+    names = {op: index.ops.get(op, OpNames()) for rows in table.rows.values() for op in rows}
     ops = sorted(names, key=lambda op: _place_in_list(op, names[op]))
     return {
         "ownOps": own_ops,
@@ -56,7 +54,7 @@ def page_data(table: Table) -> dict[str, object]:
         "terms": glossary.TERMS,
         "kinds": list(Kind),
         "preamble": table.known.preamble,
-        **_names({op: names[op] for op in ops}),
+        **_names(index, {op: names[op] for op in ops}),
         **_results(table, ops),
     }
 
@@ -66,7 +64,7 @@ def _place_in_list(op: str, names: OpNames) -> tuple[bool, bool, str]:
     return names.is_test_op, op.startswith(("_", "torch.")), op.lower()
 
 
-def _names(by_op: dict[str, OpNames]) -> dict[str, object]:
+def _names(index: NameIndex, by_op: dict[str, OpNames]) -> dict[str, object]:
     overload: _Numbering[str] = _Numbering()
     ops = [
         {
@@ -80,13 +78,40 @@ def _names(by_op: dict[str, OpNames]) -> dict[str, object]:
         }
         for op, names in by_op.items()
     ]
-    index = shipped_index()
     return {
         "ops": ops,
-        "namePatterns": [pattern.pattern for pattern in NAME_PATTERNS],
-        "rewrites": [(pattern.pattern, result.replace("\\", "$")) for pattern, result in REWRITES],
+        "search": _search(index, list(by_op), overload.values),
         "overloads": [(name, index.support.get(name)) for name in overload.values],
         "support": {kind: f"In torch {index.torch}, {text}." for kind, text in SUPPORT.items()},
+    }
+
+
+def _search(index: NameIndex, ops: list[str], overloads: list[str]) -> dict[str, object]:
+    """The rules and the table of `lookup`'s search, for `assets/names.js` to apply."""
+    search = NameSearch(index, sorted({*index.ops, *ops}))
+    meaning: _Numbering[Meaning] = _Numbering()
+    table = {key: meaning(find()) for key, find in search.table.items()}
+    op_numbers = {op: number for number, op in enumerate(ops)}
+    overload_numbers = {name: number for number, name in enumerate(overloads)}
+
+    def numbers(names: Iterable[str], known: dict[str, int]) -> list[int]:
+        return sorted(known[name] for name in names if name in known)
+
+    def for_javascript(result: str) -> str:
+        return result.replace("\\", "$")
+
+    return {
+        "codeToName": [(p.pattern, for_javascript(result)) for p, result in name_keys.CODE_TO_NAME],
+        "nameToKey": [(p.pattern, for_javascript(result)) for p, result in name_keys.NAME_TO_KEY],
+        "variants": [(when, p, for_javascript(result)) for when, p, result in name_keys.VARIANTS],
+        "message": name_keys.MESSAGE,
+        "namesInMessage": name_keys.NAMES_IN_MESSAGE,
+        "maxNamesInMessage": name_keys.MAX_NAMES_IN_MESSAGE,
+        "table": table,
+        "meanings": [
+            (each.name, numbers(each.ops, op_numbers), numbers(each.overloads, overload_numbers))
+            for each in meaning.values
+        ],
     }
 
 

@@ -19,7 +19,8 @@ function opsView() {
   const found = named.filter(({ op }) => cellsOf(op).some(hasChosenStatus));
   const total = target.rows.filter((row) => row !== null).length;
   const lacking = CHECKS.length - target.checks.length;
-  const overload = OVERLOADS.find(({ name }) => keyOf(name) === normalised(state.q));
+  const [meaning] = meaningsOf(state.q);
+  const overload = OVERLOADS.find(({ name }) => name === meaning?.name);
   return {
     count: [
       element("strong", found.length < total && `${found.length} of `, plural(total, "op")),
