@@ -14,11 +14,11 @@ from vmap_conformance.api.grading import grade
 from vmap_conformance.api.progress import showing_progress
 from vmap_conformance.api.report import Report, ReportEntry
 from vmap_conformance.errors import HarnessError, UsageError, unknown
+from vmap_conformance.ops.captured_state import CapturedState
 from vmap_conformance.ops.device import DeviceSpoiled
 from vmap_conformance.ops.op import Example, Op
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import preserved_rng, seed_globally
-from vmap_conformance.ops.surroundings import Surroundings
 from vmap_conformance.ops.user import as_arguments, drawn, from_callable
 from vmap_conformance.results.check_names import DEFAULT_CHECKS, in_order, select_checks
 from vmap_conformance.results.run_header import DEFAULT_BACKEND
@@ -80,12 +80,12 @@ def check(
         preserved_rng(),
         without_tf32(),
         torch.inference_mode(False),
-        Surroundings() as surroundings,
+        CapturedState() as captured,
     ):
         for name in (names := in_order([*chosen, *required])):
             require_runnable(name, "torch.func", compile_backend)
         seed_globally("cpu", seed)
-        op = _op(fn, args, dict(kwargs or {}), unbatched, surroundings)
+        op = _op(fn, args, dict(kwargs or {}), unbatched, captured)
         traits = op.traits if finite_differences else op.traits | Trait.OWN_DERIVATIVE
         if op.device != "cpu":  # an index beyond a derived shape would cost the user the device
             traits |= Trait.TRUSTS_ITS_INPUT
@@ -143,7 +143,7 @@ def _op(
     args: Any,
     kwargs: dict[str, Any],
     unbatched: Collection[int | str],
-    surroundings: Surroundings,
+    captured: CapturedState,
 ) -> Op:
     def examples() -> list[Example]:
         return [Example(as_arguments(args() if callable(args) else args), kwargs)]
@@ -155,7 +155,7 @@ def _op(
     count = len(drawn(name, examples)[0].args) if given else 0
     keys = frozenset(_argument_key(fn, key, count, kwargs) for key in given)
     with watching_fallbacks():
-        return from_callable(name, fn, examples, keys, surroundings)
+        return from_callable(name, fn, examples, keys, captured)
 
 
 def _argument_key(fn: Any, key: int | str, count: int, kwargs: dict[str, Any]) -> int | str:

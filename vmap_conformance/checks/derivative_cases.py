@@ -16,7 +16,7 @@ from vmap_conformance.samples.sample import Change, Sample
 from vmap_conformance.samples.selection import path_of
 
 MAX_WHOLE = 10  # a Jacobian with more rows or columns is checked by projections
-_TWISTS = (*kinds.SIZES[:3], kinds.reversed_in_memory)
+_MODIFIERS = (*kinds.SIZES[:3], kinds.reversed_in_memory)
 
 
 def differentiated(pool: Pool, stack: Stack) -> Iterator[Case]:
@@ -66,9 +66,10 @@ def _argument_choices(sample: Sample, index: int) -> list[tuple[int, ...]]:
 
 
 def batched_and_differentiated(pool: Pool) -> Iterator[Case]:
+    """vmap with a derivative. Every fourth case differentiates by one tensor alone."""
     own, mutants = pool.differentiable, pool.mutants(Tier.COMMON, differentiable=True)
     samples = own[: pool.effort.limit(20)] + pool.select(mutants, 6)
-    pairs = spread(samples, _TWISTS, per_sample=1, effort=pool.effort)
+    pairs = spread(samples, _MODIFIERS, per_sample=1, effort=pool.effort)
     for index, (sample, layout) in enumerate(pairs):
         one_alone = index % 4 == 3
         wrt = (sample.wrt[index // 4 % len(sample.wrt)],) if one_alone else sample.wrt
@@ -78,7 +79,7 @@ def batched_and_differentiated(pool: Pool) -> Iterator[Case]:
 
 
 def in_odd_forms(pool: Pool) -> Iterator[Case]:
-    """What `spread` leaves to chance: each odd form with all batched, and the batch dim inside."""
+    """The cases that `spread` may miss: a batch dim in the middle, and each odd shape or dim."""
     own, mutants = pool.differentiable, pool.mutants(Tier.COMMON, differentiable=True)
     by_path = {path_of(sample): sample for sample in reversed(own[:12])}
     for sample in [s for s in own if s in own[:2] or s in by_path.values()][:4]:
@@ -95,7 +96,7 @@ def in_odd_forms(pool: Pool) -> Iterator[Case]:
 
 
 def in_place_cases(pool: Pool) -> Iterator[Case]:
-    """For `vmap_jvp` of the in-place variant: with nothing shared, the tangent, and the primal."""
+    """`vmap_jvp` of the in-place op: all batched, the tangent shared, and the primal shared."""
     if not pool.op.inplace:
         return
     own = pool.differentiable
@@ -109,7 +110,7 @@ def in_place_cases(pool: Pool) -> Iterator[Case]:
 
 
 def can_be_whole(sample: Sample, wrt: Sequence[int]) -> bool:
-    """Modes agree on a Jacobian's dtype, and all accept it, only if it is real and not empty."""
+    """Whether jacrev and jacfwd agree on the whole Jacobian: real, of one dtype, not empty."""
     tensors = [*(sample.tensors[i] for i in wrt), *sample.eager.outputs]
     is_plain = all(t.numel() and t.dtype is tensors[0].dtype for t in tensors)
     return is_plain and not tensors[0].is_complex()

@@ -14,6 +14,8 @@ from vmap_conformance.samples.sample import Sample
 
 @dataclass(frozen=True)
 class Layout:
+    """The arguments of one level of vmap, and how its batch lies in memory."""
+
     in_dims: tuple[int | None, ...]
     size: int = 3
     out_dim: int = 0

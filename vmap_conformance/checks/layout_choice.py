@@ -1,4 +1,9 @@
-"""Spreads the kinds of layout over an op's samples, rather than multiplying the two."""
+"""Chooses layouts for samples.
+
+A layout has three parts: the *subset* of tensors that are batched, the *placement* of their batch
+dims, and one *modifier*, such as a batch size of 1 or a `chunk_size`. An exhaustive run takes their
+product. Otherwise they are spread over the samples, so that the op meets each at least once.
+"""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -14,8 +19,8 @@ from vmap_conformance.samples.selection import richness
 Subset = tuple[int, ...]
 # The batch dim of the nth batched tensor, given its rank.
 Placement = Callable[[int, int], int]
-# A layout with one more difficulty; None if the sample does not admit it.
-Twist = Callable[[Sample, Layout], Layout | None]
+# Changes one thing about a layout. Returns None if that does not apply to the sample.
+Modifier = Callable[[Sample, Layout], Layout | None]
 
 _MAX_ALONE = 6
 _MAX_MATCHED_SIZE = 12
@@ -49,23 +54,23 @@ def one_lane(sample: Sample, layout: Layout) -> Layout:
     return replace(layout, size=1)
 
 
-def _as_many_lanes_as(dim: int) -> Twist:
-    def twist(sample: Sample, layout: Layout) -> Layout | None:
+def _as_many_lanes_as(dim: int) -> Modifier:
+    def modifier(sample: Sample, layout: Layout) -> Layout | None:
         sizes = [n for t in sample.tensors for n in t.shape if 1 < n <= _MAX_MATCHED_SIZE]
         return replace(layout, size=sizes[dim]) if sizes else None
 
-    return twist
+    return modifier
 
 
-def _out_dim_at_most(limit: int) -> Twist:
-    # Never negative. vmap resolves that itself, and corrupts memory if an output is unbatched,
-    # which would be charged to whichever op was running. See docs/findings.md.
-    def twist(sample: Sample, layout: Layout) -> Layout | None:
+def _out_dim_at_most(limit: int) -> Modifier:
+    # Never negative: with an unbatched output, vmap then corrupts memory, and whichever op was
+    # running would get the blame. See docs/findings.md.
+    def modifier(sample: Sample, layout: Layout) -> Layout | None:
         written = [sample.tensors[i] for i in sample.eager.mutated if sample.in_place]
         room = min((t.dim() for t in (*sample.eager.outputs, *written)), default=0)
         return replace(layout, out_dim=min(room, limit)) if room else None
 
-    return twist
+    return modifier
 
 
 as_many_lanes_as_rows, as_many_lanes_as_columns = _as_many_lanes_as(0), _as_many_lanes_as(-1)
@@ -85,16 +90,17 @@ def chunked(sample: Sample, layout: Layout) -> Layout | None:
 
 
 PLACEMENTS: tuple[Placement, ...] = (first, middle, last, rising, falling)
-SIZES: tuple[Twist, ...] = (plain, one_lane, as_many_lanes_as_rows, as_many_lanes_as_columns)
-TWISTS = (*SIZES, out_dim_last, out_dim_second, gapped, reversed_in_memory, chunked)
+SIZES: tuple[Modifier, ...] = (plain, one_lane, as_many_lanes_as_rows, as_many_lanes_as_columns)
+MODIFIERS = (*SIZES, out_dim_last, out_dim_second, gapped, reversed_in_memory, chunked)
 
 
 def _depends_on_storage(sample: Sample) -> bool:
-    """Filling a tensor with random numbers follows the order of its memory."""
+    """An in-place random op fills its tensor in memory order, so its strides matter too."""
     return Trait.ADDRESSES_STORAGE in sample.op.traits or (sample.in_place and sample.eager.draws)
 
 
 def place(sample: Sample, subset: Subset, placement: Placement = first, size: int = 3) -> Layout:
+    """The layout that batches these tensors."""
     if _depends_on_storage(sample):
         placement = first
     dims = {i: placement(nth, sample.tensors[i].dim()) for nth, i in enumerate(subset)}
@@ -102,9 +108,9 @@ def place(sample: Sample, subset: Subset, placement: Placement = first, size: in
 
 
 def subsets(sample: Sample) -> list[Subset]:
-    """All tensors; each one alone; each argument's together; and all but the first argument's.
+    """Which tensors to batch: all, each alone, each argument's, and all but the first argument's.
 
-    What the op writes to is batched in every one: lanes could not share it.
+    Every subset has the tensors that the op writes to, since lanes cannot share those.
     """
     everything = tuple(range(len(sample.tensors)))
     groups = list(sample.template.slots.values())
@@ -118,17 +124,17 @@ def subsets(sample: Sample) -> list[Subset]:
 
 def spread(
     samples: Sequence[Sample],
-    twists: Sequence[Twist] = TWISTS,
+    modifiers: Sequence[Modifier] = MODIFIERS,
     per_sample: int | None = None,
     effort: Effort = STANDARD,
 ) -> Iterator[tuple[Sample, Layout]]:
-    """Layouts for every sample, then any kind of layout that the richest have not yet met.
+    """Gives each sample random layouts, then adds those that the richest samples did not get.
 
-    Each sample is batched in every subset, or in `per_sample` of them. The choice follows the op's
-    name and not the seed, so that another seed changes the data alone.
+    Each sample is batched in every subset, or in `per_sample` of them. The choice depends on the
+    op's name and not on the seed, so that another seed changes only the data.
     """
     if effort.exhaustive:
-        yield from _product(samples, twists)
+        yield from _product(samples, modifiers)
         return
     if not samples:
         return
@@ -139,37 +145,41 @@ def spread(
     for sample in samples:
         choices = subsets(sample)
         for subset in rng.sample(choices, min(per_sample or len(choices), len(choices))):
-            placement, twist = rng.choice(PLACEMENTS), rng.choice([plain, *twists])
+            placement, modifier = rng.choice(PLACEMENTS), rng.choice([plain, *modifiers])
             layout = place(sample, subset, placement)
-            twisted = twist(sample, layout)
-            yield sample, twisted or layout
-            if twisted and richness(sample)[:3] == best:
+            modified = modifier(sample, layout)
+            yield sample, modified or layout
+            if modified and richness(sample)[:3] == best:
                 in_front = not any(layout.in_dims)
-                met |= {(subset, placement), (subset, (twist, in_front))}
+                met |= {(subset, placement), (subset, (modifier, in_front))}
     everywhere = per_sample is None
     for index, subset in enumerate(subsets(richest[0])):
         alike = [s for s in richest[:20] if subset in subsets(s)]
-        # With one tensor batched, the twists add little to what they show with all batched.
-        wanted = twists if index == 0 else [t for t in twists if t in (one_lane, out_dim_second)]
+        # With one tensor batched, the modifiers add little to what they show with all batched.
+        wanted = (
+            modifiers if index == 0 else [t for t in modifiers if t in (one_lane, out_dim_second)]
+        )
         placements = PLACEMENTS if len(subset) > 1 else PLACEMENTS[:3]
         for placement in placements if index == 0 or everywhere else [first]:
             if (subset, placement) not in met:
                 yield alike[0], place(alike[0], subset, placement)
-        for twist, placement in product(
+        for modifier, placement in product(
             wanted, [first, last] if index == 0 and everywhere else [first]
         ):
-            if (subset, (twist, placement is first)) not in met:
-                layouts = ((s, twist(s, place(s, subset, placement))) for s in alike)
+            if (subset, (modifier, placement is first)) not in met:
+                layouts = ((s, modifier(s, place(s, subset, placement))) for s in alike)
                 yield from [(s, layout) for s, layout in layouts if layout][:1]
 
 
-def _product(samples: Sequence[Sample], twists: Sequence[Twist]) -> Iterator[tuple[Sample, Layout]]:
-    """Every sample in every subset, under each placement and each twist."""
-    kinds = [*product(PLACEMENTS, [plain]), *product([first], twists)]
+def _product(
+    samples: Sequence[Sample], modifiers: Sequence[Modifier]
+) -> Iterator[tuple[Sample, Layout]]:
+    """Every sample in every subset, under each placement and each modifier."""
+    kinds = [*product(PLACEMENTS, [plain]), *product([first], modifiers)]
     for sample in samples:
         layouts = (
-            twist(sample, place(sample, subset, placement))
+            modifier(sample, place(sample, subset, placement))
             for subset in subsets(sample)
-            for placement, twist in kinds
+            for placement, modifier in kinds
         )
         yield from ((sample, layout) for layout in dict.fromkeys(layouts) if layout)

@@ -1,4 +1,4 @@
-"""The check of vmap's three modes of randomness."""
+"""`vmap_random`: vmap with `randomness` set to "error", "same" and "different"."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,12 +22,12 @@ _MAX_ELEMENTS = 2000
 
 
 def cases(pool: Pool) -> Iterator[Case]:
-    drawing = [sample for sample in pool.runnable if sample.eager.draws]
-    if not drawing:
+    random = [sample for sample in pool.runnable if sample.eager.draws]
+    if not random:
         return
-    # Such as dropout with p=0, which must equal the loop in every mode.
-    calm = [sample for sample in pool.runnable if not sample.eager.draws]
-    samples = pool.select(drawing, 5) + pool.select(calm, 5)
+    # Calls such as dropout with p=0 must equal the loop in every mode.
+    deterministic = [sample for sample in pool.runnable if not sample.eager.draws]
+    samples = pool.select(random, 5) + pool.select(deterministic, 5)
     if pool.op.inplace:
         in_place = [s.variant("in place", pool.op.inplace) for s in samples]
         samples += [sample for sample in in_place if not sample.eager.fails]

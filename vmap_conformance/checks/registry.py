@@ -2,7 +2,7 @@
 
 from functools import cache, partial
 
-from vmap_conformance.checks import batched, randomness, stack_cases, strides, values
+from vmap_conformance.checks import randomness, stack_cases, strides, unusual_calls, values
 from vmap_conformance.checks.case import Check
 from vmap_conformance.checks.derivative_cases import in_place_cases
 from vmap_conformance.checks.stack import Stack
@@ -14,14 +14,14 @@ def _stack(name: str, projects_batches: bool = True) -> Check:
     return Check(partial(stack_cases.cases, stack, projects_batches=projects_batches), stack.build)
 
 
-# The names that mean something other than the stack that they spell.
+# Any other name is a stack of transforms, such as grad_vmap_hessian.
 _SPECIAL = {
     "vmap_nested": _stack("vmap_vmap"),
-    "vmap_empty": batched.EMPTY,
-    "vmap_inplace": batched.INPLACE,
+    "vmap_empty": unusual_calls.EMPTY,
+    "vmap_inplace": unusual_calls.INPLACE,
     "vmap_random": randomness.RANDOM,
-    "vmap_errors": batched.ERRORS,
-    "vmap_dtypes": batched.DTYPES,
+    "vmap_errors": unusual_calls.ERRORS,
+    "vmap_dtypes": unusual_calls.DTYPES,
     "vmap_values": values.VALUES,
     "vmap_strides": strides.STRIDES,
     "vmap_jvp_inplace": Check(in_place_cases, Stack(("vmap", "jvp")).build, "no-inplace-variant"),

@@ -22,12 +22,13 @@ from vmap_conformance.samples.mutations.table import Tier
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.sample import Sample
 
-_TRACERS = frozenset(["compile", "linearize"])  # these take a good part of a second for each case
+_TRACERS = frozenset(["compile", "linearize"])  # tracing takes much of a second per case
 _MAX_COSTLY_CASES = 6
 
 
 def cases(stack: Stack, pool: Pool, projects_batches: bool = True) -> Iterator[Case]:
-    """Without `projects_batches`, vmap meets a derivative on whole tensors only."""
+    """With `projects_batches`, vmap with a derivative is also held against finite differences."""
+    is_users = Trait.USERS_OWN in pool.op.traits
     chosen = _by_shape_of_stack(stack, pool)
     if stack.modes and stack.levels and projects_batches:
         chosen = _also_projected(stack, chosen)
@@ -35,17 +36,15 @@ def cases(stack: Stack, pool: Pool, projects_batches: bool = True) -> Iterator[C
         chosen = _without_randomness(chosen)
     is_costly = _TRACERS.intersection(stack.names) or (len(stack.modes) > 1 and stack.levels)
     if is_costly and not pool.effort.exhaustive:
-        chosen = _thinned(
-            list(chosen), _MAX_COSTLY_CASES * (1 + (Trait.USERS_OWN in pool.op.traits))
-        )
-    if stack.levels and Trait.USERS_OWN in pool.op.traits:
+        chosen = _thinned(list(chosen), _MAX_COSTLY_CASES * (2 if is_users else 1))
+    if stack.levels and is_users:
         chosen = chain(_plain_calls(stack, pool, projects_batches), chosen)
     chosen = _with_finer_outputs(chosen)
     return _with_smaller_outputs(chosen) if stack.modes else chosen
 
 
 def closer_looks(case: Case) -> Iterator[Case]:
-    """The case again on parts of its input, for when one entry has spoiled the whole."""
+    """The case again on parts of its input, for when one NaN or kink has spoiled the whole."""
     if case.wrt and not (case.layouts or case.focus or case.sample.derivation):
         for focus in parts_of_inputs(case.sample, case.wrt):
             yield replace(case, projected=True, focus=focus)
@@ -77,7 +76,7 @@ def _takes_vectors_per_lane(stack: Stack) -> bool:
 
 
 def _with_shared_vectors(cases: Iterable[Case]) -> Iterator[Case]:
-    """Lanes have their own tangents or cotangents. A few share one, or share all else."""
+    """Adds a few cases that share the tangent or cotangent, or batch nothing else."""
     for index, case in enumerate(cases):
         yield case
         if index % 5 == 0 and not case.sample.eager.mutated:
@@ -87,7 +86,7 @@ def _with_shared_vectors(cases: Iterable[Case]) -> Iterator[Case]:
 
 
 def _also_projected(stack: Stack, cases: Iterable[Case]) -> Iterator[Case]:
-    """Projections bring finite differences; whole tensors keep the batch dim where it lies."""
+    """A projection allows finite differences. A whole tensor keeps its batch dim in place."""
     for case in cases:
         if _admits_whole_tensors(stack, case):
             yield case
@@ -95,7 +94,7 @@ def _also_projected(stack: Stack, cases: Iterable[Case]) -> Iterator[Case]:
 
 
 def _admits_whole_tensors(stack: Stack, case: Case) -> bool:
-    """A Jacobian would be too large, and the reference for forward mode cannot be nested."""
+    """Not if a Jacobian would be too large, or the forward-mode reference would be nested."""
     if JACOBIANS.intersection(stack.names):
         return False
     is_real = not any(case.sample.tensors[i].is_complex() for i in case.wrt)
@@ -103,11 +102,11 @@ def _admits_whole_tensors(stack: Stack, case: Case) -> bool:
 
 
 def _without_randomness(cases: Iterable[Case]) -> Iterator[Case]:
-    """A traced function draws its numbers in its own way, which no reference can follow."""
-    calm = [case for case in cases if not case.sample.eager.draws]
-    if not calm:
+    """A traced function draws other random numbers than the eager reference does."""
+    deterministic = [case for case in cases if not case.sample.eager.draws]
+    if not deterministic:
         raise NotApplicable("random-when-traced")
-    return iter(calm)
+    return iter(deterministic)
 
 
 def _thinned(cases: Sequence[Case], count: int) -> Iterator[Case]:
@@ -135,7 +134,7 @@ def _with_finer_outputs(cases: Iterable[Case]) -> Iterator[Case]:
 
 
 def _with_smaller_outputs(cases: Iterable[Case]) -> Iterator[Case]:
-    """The first two samples also show their small outputs apart from their large ones."""
+    """For the first two samples, small outputs are also checked apart from large ones."""
     seen: set[Sample] = set()
     for case in cases:
         yield case

@@ -1,4 +1,4 @@
-"""The check of lanes that are not contiguous, and of the strides of the result."""
+"""`vmap_strides`: lanes that are not contiguous, and the strides of the result."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -64,6 +64,8 @@ def _samples(pool: Pool) -> list[Sample]:
 
 
 def _positions(sample: Sample, strides: str) -> list[int]:
+    """The tensors that can be given these strides."""
+
     def suits(position: int, tensor: Tensor) -> bool:
         if strides in _EXPANDED:
             is_wanted = is_inexact(tensor) is (strides == "expanded")
@@ -76,6 +78,8 @@ def _positions(sample: Sample, strides: str) -> list[int]:
 
 
 def _with_equal_rows(sample: Sample, strides: str) -> Sample:
+    """The sample with the values that its tensors will have once they are expanded."""
+
     def change(tensor: Tensor) -> Tensor:
         return tensor[:1].expand_as(tensor).clone()
 
@@ -97,7 +101,7 @@ def build(case: Case, setting: Setting) -> Trial:
 
 
 def _viewable_outputs(sample: Sample, restride: Step) -> list[int]:
-    """Those that are contiguous in every lane of the loop, so that code may `view` them."""
+    """The outputs that are contiguous in the loop, so that user code may `view` them."""
     assert restride.reference
     with suppress(Exception), sample.uncompiled():
         lane = [tensor.contiguous() for tensor in sample.tensors]

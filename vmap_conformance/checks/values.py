@@ -1,4 +1,4 @@
-"""The check that special or invalid data in one lane stays in that lane."""
+"""`vmap_values`: a NaN, an extreme value or a bad index must affect only its own lane."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,7 +16,7 @@ from vmap_conformance.samples.special import Special, special_values
 from vmap_conformance.transforms import forms
 from vmap_conformance.transforms.steps import Step
 
-_LATER_LANE = 1  # it has a neighbour on each side
+_MIDDLE_LANE = 1  # of three, so that a leak shows in either direction
 
 
 def cases(pool: Pool) -> Iterator[Case]:
@@ -28,19 +28,19 @@ def cases(pool: Pool) -> Iterator[Case]:
             values = list(special_values(sample, position))
             is_data = is_inexact(sample.tensors[position])
             if index and not pool.effort.exhaustive:
-                # Other samples have other options. Each gets NaN or, in turn, another value.
+                # The first sample gets every value. The others get NaN, and some one more.
                 turn = values[1:][index % 3 :][:1] * (index % 2)
                 values = (values[:1] + turn if position < 2 else []) if is_data else values[:4]
             alone = tuple(sorted({position, *sample.eager.mutated}))
             for count, (entry, value) in enumerate(values):
-                special = Special(position, _LATER_LANE, entry, value)
+                special = Special(position, _MIDDLE_LANE, entry, value)
                 yield Case(sample, (place(sample, everything),), special=special)
                 if pool.effort.exhaustive or (index == 0 and (count < 2 or not is_data)):
                     yield Case(sample, (place(sample, alone),), special=replace(special, lane=0))
         if inexact_of(sample)[:2] == [0, 1] and sample.tensors[0].shape == sample.tensors[1].shape:
-            # NaN beside NaN, and one infinity less another.
+            # Both operands at once, as in nan == nan and inf - inf.
             for entry, value in list(special_values(sample, 0))[: 1 if index else 2]:
-                special = Special(0, _LATER_LANE, entry, value, also_in=(1,))
+                special = Special(0, _MIDDLE_LANE, entry, value, also_in=(1,))
                 yield Case(sample, (place(sample, everything),), special=special)
 
 

@@ -15,6 +15,7 @@ ODD_FORMS = (Change.RANK, Change.SIZE, Change.DIM)  # where rules most often mis
 
 
 def batched(pool: Pool) -> Iterator[Case]:
+    """One level of vmap: every sample and mutant, and the op's aliases and methods."""
     variants = [
         sample.variant(name, fn)
         for name, fn in pool.op.variants.items()
@@ -35,6 +36,7 @@ def batched(pool: Pool) -> Iterator[Case]:
 
 
 def nested(pool: Pool) -> Iterator[Case]:
+    """Two levels of vmap, which batch the same tensors or different ones."""
     rng = random.Random(pool.op.name)
     samples = pool.select(pool.own, 10) + pool.select(pool.mutants(Tier.COMMON), 4)
     samples *= 3 if len(samples) < 4 else 1
@@ -67,17 +69,17 @@ def nested(pool: Pool) -> Iterator[Case]:
 
 
 def for_deeper_stacks(corners: Iterable[Sample]) -> list[Sample]:
-    """Less the kinks and the mixed dtypes, which say little new about a deeper stack."""
+    """Drops the kinks and mixed dtypes, which show little new under more transforms."""
     return [s for s in corners if s.derivation not in (Change.EDGES, Change.TIES, Change.DTYPE)]
 
 
 def of_one_dtype(corners: Iterable[Sample]) -> list[Sample]:
-    """The others belong to `vmap_dtypes`, and to the derivatives without vmap."""
+    """Drops the mixed dtypes, which `vmap_dtypes` and the plain derivatives cover."""
     return [sample for sample in corners if sample.derivation != Change.DTYPE]
 
 
 def deepened(cases: Iterable[Case], levels: int) -> Iterator[Case]:
-    """Adds outer levels of two lanes, which take turns in what they batch."""
+    """Pads each case to `levels` with outer vmaps of size 2, which batch each subset in turn."""
     for index, case in enumerate(cases):
         missing = range(index, index + levels - len(case.layouts))
         choices = subsets(case.sample) if missing else []

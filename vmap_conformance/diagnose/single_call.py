@@ -21,7 +21,7 @@ from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.tensors import is_hermitian, is_inexact
 from vmap_conformance.ops.user import USERS_TRAITS
 from vmap_conformance.runner.evaluator import Evaluator
-from vmap_conformance.samples.crash_trail import Trail
+from vmap_conformance.samples.crash_reporter import CrashReporter
 from vmap_conformance.samples.differentiable import for_derivatives
 from vmap_conformance.samples.effort import Effort
 from vmap_conformance.samples.sample import Sample
@@ -163,7 +163,9 @@ def _sample(call: Call, whole: Op, sizes: dict[int, int]) -> Sample:
         generators=whole.generators,
     )
     wrt = tuple(i for i, x in enumerate(call.operands) if x.is_tracked and is_inexact(x.values))
-    return Sample(op, "0", "that call alone", function, call.template, lanes, Trail(), wrt=wrt)
+    return Sample(
+        op, "0", "that call alone", function, call.template, lanes, CrashReporter(), wrt=wrt
+    )
 
 
 # A lambda, which a repro script spells out, where it would import a function by its name.

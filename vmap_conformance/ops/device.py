@@ -16,7 +16,7 @@ _LASTING = re.compile(
 
 
 class DeviceSpoiled(BaseException):
-    """No later call can be trusted. No `except Exception` may take this for a mere rejection."""
+    """The device fails every later call. Not an Exception, lest it pass for the op's own error."""
 
     is_transforms_fault = False  # else the plain op did it, on an input that it cannot take
 
@@ -45,7 +45,7 @@ def watching_health(device: str) -> Iterator[None]:
 
 
 def _failure_of(device: str) -> Exception | None:
-    """The copy to the CPU waits for all that was launched before."""
+    """The error of a trivial call, if any. Its copy to the CPU waits for earlier kernels."""
     try:
         torch.ones(1, dtype=torch.float32, device=device).cpu()
     except Exception as error:

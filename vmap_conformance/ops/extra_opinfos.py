@@ -10,7 +10,14 @@ from torch import Tensor
 from torch.testing import make_tensor
 
 from vmap_conformance.ops import encoders
-from vmap_conformance.ops.opinfo_kit import ErrorInput, Make, SampleInput, Samples, opinfo, wider
+from vmap_conformance.ops.opinfo_builder import (
+    ErrorInput,
+    Make,
+    SampleInput,
+    Samples,
+    extended,
+    opinfo,
+)
 
 _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
@@ -193,20 +200,20 @@ def _grouped_mm(make: Make) -> Samples:
 
 
 EXTRA_OPINFOS = [
-    wider(
+    extended(
         "nn.functional.grid_sample",
         _grid_sample,
         error_inputs_func=_grid_sample_errors,
         gradcheck_nondet_tol=1e-15,
     ),
-    wider("nn.functional.dropout", _dropout, inplace_variant=partial(F.dropout, inplace=True)),
-    wider("nn.functional.adaptive_avg_pool2d", partial(_adaptive_avg_pool, 2)),
-    wider("nn.functional.adaptive_avg_pool3d", partial(_adaptive_avg_pool, 3)),
-    wider("nn.functional.binary_cross_entropy", _binary_cross_entropy),
-    wider("nn.functional.embedding", _embedding),
-    wider("linalg.det", _singular_matrices),
-    wider("cdist", _cdist),
-    wider("stft", _stft),
+    extended("nn.functional.dropout", _dropout, inplace_variant=partial(F.dropout, inplace=True)),
+    extended("nn.functional.adaptive_avg_pool2d", partial(_adaptive_avg_pool, 2)),
+    extended("nn.functional.adaptive_avg_pool3d", partial(_adaptive_avg_pool, 3)),
+    extended("nn.functional.binary_cross_entropy", _binary_cross_entropy),
+    extended("nn.functional.embedding", _embedding),
+    extended("linalg.det", _singular_matrices),
+    extended("cdist", _cdist),
+    extended("stft", _stft),
     opinfo("nn.functional.ctc_loss", _ctc_loss_of_scores, _ctc_loss, variant_test_name="extended"),
     opinfo("_weight_norm", torch._weight_norm, _weight_norm),
     opinfo("_grouped_mm", torch._grouped_mm, _grouped_mm, dtypes=[torch.float32]),

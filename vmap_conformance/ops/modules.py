@@ -27,7 +27,7 @@ def working_copy(module: nn.Module) -> nn.Module:
                 shared[id(value)] = value
     with suppress(Exception):
         return copy.deepcopy(module, shared)
-    return module  # its `Surroundings` undo what calls do to it
+    return module  # `CapturedState` then undoes what calls do to it
 
 
 def _can_copy(value: Any) -> bool:
@@ -46,8 +46,9 @@ def state_of(module: nn.Module) -> dict[str, Tensor]:
 
 
 def with_state_first(module: nn.Module) -> Function:
-    """With the state as an argument like any other, batching it alone is an ensemble, and
-    batching the rest gives per-sample gradients.
+    """The module as a function of `(state, *args)`.
+
+    Batching the state alone then gives an ensemble, and batching the rest per-sample gradients.
     """
 
     def call(state: dict[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Something to test, whatever it was made from."""
+"""The op under test, whether it came from an OpInfo or from a user's callable."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

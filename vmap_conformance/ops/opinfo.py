@@ -55,7 +55,7 @@ def from_opinfo(info: Any, device: str, dtype_name: str) -> Op:
 
 
 def _on(device: str, draw: Callable[..., Iterator[Any]], *args: Any) -> Iterable[Any]:
-    """Some OpInfos draw a float64 tensor whatever the dtype and the device."""
+    """Draws in float32 if the device has no float64, which some OpInfos use regardless."""
     if has_dtype(device, torch.float64):
         return draw(*args)
     with _Narrower():
@@ -72,7 +72,7 @@ class _Narrower(torch.overrides.TorchFunctionMode):
 
 
 def _with_inplace_flag(op: Function) -> Function | None:
-    """`F.relu` and its like have no in-place variant but this flag."""
+    """Functions such as `F.relu` have no in-place variant, but take `inplace=True`."""
     has_flag = any(parameter.name == "inplace" for parameter in parameters_of(op) or ())
     return partial(op, inplace=True) if has_flag else None
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vmap_conformance.ops.opinfo_kit import Make, SampleInput, Samples, opinfo, wider
+from vmap_conformance.ops.opinfo_builder import Make, SampleInput, Samples, extended, opinfo
 
 aten = torch.ops.aten
 _SHAPES = ((), (4,), (3, 4))
@@ -150,7 +150,7 @@ OVERLOAD_OPINFOS = [
     _raw("div.Scalar_mode", _unary(0.3, rounding_mode="floor")),
     _raw("floor_divide.Scalar", _unary(0.3), **_NO_AUTOGRAD),
     _raw("sub.Scalar", _unary(0.3, 2), inplace_variant=aten.sub_.Scalar),
-    wider("fill", _fill, inplace_variant=Tensor.fill_),
+    extended("fill", _fill, inplace_variant=Tensor.fill_),
     opinfo("view", Tensor.view, _view_as_integers, variant_test_name="dtype", **_NO_AUTOGRAD),
     opinfo("where", torch.where, _masks, variant_test_name="condition", **_NO_AUTOGRAD),
     opinfo("_convolution", torch._convolution, _convolution),
@@ -177,8 +177,8 @@ OVERLOAD_OPINFOS = [
     opinfo("random_", Tensor.random_, _random_integers, **_NO_AUTOGRAD),
     opinfo("bernoulli_", Tensor.bernoulli_, _binary(0.2, 0.8), **_NO_AUTOGRAD),
     _raw("rrelu_with_noise_", _binary(), **_NO_AUTOGRAD),
-    wider("bernoulli", _unary(0.4), **_NO_AUTOGRAD),
-    wider("rand_like", _unary(), **_NO_AUTOGRAD),  # torch's OpInfo of it calls randn_like
+    extended("bernoulli", _unary(0.4), **_NO_AUTOGRAD),
+    extended("rand_like", _unary(), **_NO_AUTOGRAD),  # torch's OpInfo of it calls randn_like
     *_drawing("rand", ((3, 4),)),
     *_drawing("randn", ((3, 4),)),
     *_drawing("randint", (7, (3, 4)), (2, 7, (3, 4))),

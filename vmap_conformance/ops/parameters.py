@@ -18,7 +18,7 @@ class Parameter(NamedTuple):
 
 
 def parameters_of(fn: Callable[..., Any], aten_names: Iterable[str] = ()) -> list[Parameter] | None:
-    """Those of all its overloads together. None if no signature tells."""
+    """The parameters of all of the op's overloads. None if it has no signature or schema."""
     signatures = [
         [
             Parameter(name, None if by_keyword else i, default)

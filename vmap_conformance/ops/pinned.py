@@ -1,4 +1,4 @@
-"""Reads pinned.toml: the samples that every sweep runs as a thorough one would."""
+"""Reads pinned.toml: the samples that every sweep runs in all layouts, as `--thorough` does."""
 
 import tomllib
 from functools import cache

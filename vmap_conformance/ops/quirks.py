@@ -8,21 +8,21 @@ from typing import NamedTuple
 class Trait(Flag):
     NONE = 0
     UNINITIALISED = auto()  # compare shape and dtype only
-    NEEDS_STRIDES = auto()  # a refusal that the loop over the same strided lanes shares is fine
-    ADDRESSES_STORAGE = auto()  # batch only in front and densely, so lanes lie as samples do
-    TRUSTS_ITS_INPUT = auto()  # derive no samples that change shapes or dims
-    READS_PAST_ITS_INPUT = auto()  # follow each input in memory with copies of itself
-    GROWS_UNINITIALISED = auto()  # derive no samples whose output is larger than the input
-    ERRATIC_ON_ZEROS = auto()  # derive no samples with exact zeros
+    NEEDS_STRIDES = auto()  # it may reject strides, if the loop over the same lanes does too
+    ADDRESSES_STORAGE = auto()  # batch it only densely on dim 0, so that lanes keep their strides
+    TRUSTS_ITS_INPUT = auto()  # it does not check shapes or dims, so mutate neither
+    READS_PAST_ITS_INPUT = auto()  # pad each input in memory with copies of itself
+    GROWS_UNINITIALISED = auto()  # keep no mutant whose output is larger than the input
+    ERRATIC_ON_ZEROS = auto()  # give it no exact zeros
     TRUSTS_ITS_INDICES = auto()  # give it no index, offset or length out of range
     LOOPS_BY_VALUE = auto()  # give it no NaN, infinity or huge value
-    NEEDS_GENERIC_VALUES = auto()  # derive no ties, edges or operands far apart
+    NEEDS_GENERIC_VALUES = auto()  # give it no ties, edges or operands far apart
     IGNORES_A_TRIANGLE = auto()  # also differentiate it without its `gradcheck_wrapper`
-    OWN_DERIVATIVE = auto()  # finite differences have no say
-    MAY_STOP_GRADIENTS = auto()  # finite differences hold still what it detaches
+    OWN_DERIVATIVE = auto()  # its derivative is a convention, so skip finite differences
+    MAY_STOP_GRADIENTS = auto()  # finite differences must hold constant what it detaches
     COMPILES = auto()  # it runs on dynamo, as a compiled function or `torch.cond` does
     UNDEFINED_DERIVATIVE = auto()  # check no derivatives
-    USERS_OWN = auto()  # what only PyTorch could mend is no fault of this op
+    USERS_OWN = auto()  # a user's op, which is not blamed for torch's faults
 
 
 class Quirk(NamedTuple):

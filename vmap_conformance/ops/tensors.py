@@ -1,4 +1,4 @@
-"""Questions about single tensors, safe for every dtype that torch has."""
+"""Small tensor utilities that work for every dtype."""
 
 import torch
 from torch import Tensor
@@ -79,7 +79,7 @@ def in_double(tensor: Tensor) -> Tensor:
 
 
 def copy_with_storage(tensor: Tensor) -> Tensor:
-    """A copy with the same strides and offset, and no writes counted."""
+    """A copy with the same strides and storage offset, and a fresh version counter."""
     if tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes:
         return tensor.clone()
     if tensor.is_conj() or tensor.is_neg():

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from vmap_conformance._torch.compiler import compiles, running_eagerly
 from vmap_conformance._torch.pytree import deep_leaves, deep_map
 from vmap_conformance.errors import UsageError, one_line
-from vmap_conformance.ops import modules, vetting
+from vmap_conformance.ops import modules, validation
+from vmap_conformance.ops.captured_state import CapturedState
 from vmap_conformance.ops.device import has_dtype
 from vmap_conformance.ops.op import Example, Function, Op
 from vmap_conformance.ops.opinfo import from_opinfo
 from vmap_conformance.ops.parameters import dim_positions, parameters_of
 from vmap_conformance.ops.quirks import Trait
-from vmap_conformance.ops.surroundings import Surroundings
 from vmap_conformance.ops.tensors import in_precision, is_inexact
 from vmap_conformance.results.target import DEFAULT_DTYPE
 
@@ -69,16 +69,16 @@ def from_callable(
     fn: Function,
     examples: Examples,
     unbatched: frozenset[int | str] = frozenset(),
-    surroundings: Surroundings | None = None,
+    captured: CapturedState | None = None,
 ) -> Op:
     """The op for a function or module. Raises UsageError if it cannot be judged.
 
-    `surroundings` learns what calls change outside their arguments, for the caller to restore.
+    `captured` records what calls change outside their arguments, for the caller to restore.
     """
-    surroundings = surroundings or Surroundings()
+    captured = captured or CapturedState()
     first = drawn(name, examples)
     for example in first:
-        vetting.require_reachable_arguments(name, example, unbatched)
+        validation.require_reachable_arguments(name, example, unbatched)
     call, owner = fn, fn
     state: tuple[dict[str, Tensor], ...] = ()
     if modules.has_swappable_state(fn):
@@ -94,7 +94,7 @@ def from_callable(
 
     first = [_with_state(state, example) for example in first]
     tensors = [leaf for leaf in deep_leaves(first) if isinstance(leaf, Tensor)]
-    call, traits = _made_repeatable(name, call, owner, first, surroundings)
+    call, traits = _made_repeatable(name, call, owner, first, captured)
     if not tensors:
         raise UsageError(f"the example for {name} holds no tensor, so there is nothing to batch")
     return Op(
@@ -107,7 +107,7 @@ def from_callable(
         dim_arguments=frozenset() if state else dim_positions(parameters_of(fn)) or None,
         unbatched=unbatched,
         state_argument=0 if state else None,
-        generators=surroundings.generators,
+        generators=captured.generators,
         max_elements=None,
     )
 
@@ -150,28 +150,28 @@ def _blaming_the_example(name: str) -> Iterator[None]:
 
 
 def _made_repeatable(
-    name: str, call: Function, owner: Any, examples: list[Example], surroundings: Surroundings
+    name: str, call: Function, owner: Any, examples: list[Example], captured: CapturedState
 ) -> tuple[Function, Trait]:
-    """`call`, made to start each time from the state that it is in now, and what it showed."""
+    """Wraps `call` to reset its captured state first. Also returns the traits that it showed."""
     traits = Trait.NONE
     for example in examples:
         args, kwargs, _ = _with_state((), example)
-        with _blaming_the_example(name), surroundings.watching(owner, (args, kwargs)):
+        with _blaming_the_example(name), captured.watching(owner, (args, kwargs)):
             output = call(*args, **kwargs)
-        surroundings.restore()
-        vetting.require_reachable_output(name, output)
+        captured.restore()
+        validation.require_reachable_output(name, output)
         if any(getattr(y, "layout", torch.strided) != torch.strided for y in deep_leaves(output)):
             traits |= Trait.OWN_DERIVATIVE  # a sparse gradient is masked to the stored entries
 
     def from_the_start(*args: Any, **kwargs: Any) -> Any:
-        surroundings.reset()
+        captured.reset()
         return call(*args, **kwargs)
 
-    repeatable = from_the_start if surroundings.is_changed_by_calls else call
+    repeatable = from_the_start if captured.is_changed_by_calls else call
     for example in examples:
         run = partial(_call_on_copy, repeatable, example)
         with _blaming_the_example(name):
             traits |= Trait.COMPILES if compiles(run) else Trait.NONE
         with running_eagerly():
-            vetting.require_repeatable(name, run, surroundings)
+            validation.require_repeatable(name, run, captured)
     return repeatable, traits

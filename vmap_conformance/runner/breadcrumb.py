@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Collection
 from typing import Any
 
-from vmap_conformance.samples.crash_trail import Trail
+from vmap_conformance.samples.crash_reporter import CrashReporter
 
 _SIZE = 2048
 
@@ -17,7 +17,7 @@ class _Note(ctypes.Structure):
     )
 
 
-class Breadcrumb(Trail):
+class Breadcrumb(CrashReporter):
     def __init__(self, context: Any) -> None:
         """`context` is the multiprocessing context that will start the child."""
         self._note = context.RawValue(_Note)

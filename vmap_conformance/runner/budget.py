@@ -1,4 +1,7 @@
-"""Chooses the cases that a large function can afford. The choice follows sizes, never the clock."""
+"""Chooses the cases that `check` can afford on a large function.
+
+Cost is estimated from tensor sizes and never timed, so every machine runs the same cases.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -12,19 +15,20 @@ from vmap_conformance.checks.layout import Layout
 from vmap_conformance.checks.stack import Stack
 from vmap_conformance.samples.sample import Sample
 
-# Work is counted in elements read or written. A kernel costs as much again just to call.
-_PER_KERNEL = 10_000
-_PRODUCTS_PER_ELEMENT = 50
+# Work is counted in elements read or written.
+_PER_KERNEL = 10_000  # the overhead of a call
+_PRODUCTS_PER_ELEMENT = 50  # in a matmul or convolution
 _USUAL_BUDGET = 500_000_000  # for one call of `check`
+# A check's share of the budget, where it is not 1.
 _SHARES = {"vmap": 3, "vmap_grad": 3, "vmap_empty": 0.3, "vmap_errors": 0.3, "vmap_dtypes": 0.3}
 # The work of a case on one lane, in plain calls, by the order of its derivative.
 _WEIGHTS = (1, 4, 20, 100)
 _MAX_BATCH = 16_000_000  # elements
-_PROJECTED = 3  # it adds finite differences
+_PROJECTED = 3  # the factor for a projected case, which adds finite differences
 
 
 def work_of(sample: Sample) -> int:
-    """Of one plain call."""
+    """The estimated cost of one eager call."""
     return sample.size + sum(map(_work_of_kernel, sample.kernel_calls(sample.tensors)))
 
 
@@ -42,14 +46,14 @@ def _work_of_kernel(call: KernelCall) -> int:
 
 
 class Budget:
-    """Gives each check its share of what the earlier ones have left."""
+    """Gives each check a share of the work that the earlier checks have left."""
 
     def __init__(self, multiple: float, checks: Sequence[str]) -> None:
         self._left, self._waiting = multiple * _USUAL_BUDGET, set(checks)
         self._work_of = cache(work_of)
 
     def choose(self, check: str, cases: Sequence[Case]) -> list[Case]:
-        """The essential cases whatever they cost, and then those that show most for their cost."""
+        """The essential cases at any cost, then those that add the most features for their cost."""
         claims = sum(_SHARES.get(each, 1) for each in {check, *self._waiting})
         share = self._left * _SHARES.get(check, 1) / claims
         order = len(Stack(tuple(check.split("_"))).modes)
@@ -58,12 +62,12 @@ class Budget:
         costs = {i: self._cost(case, order) for i, case in enumerate(cases)}
         features = [_features(case) for case in cases]
         chosen = _essential(cases)
-        # Cheap cases, as of an example that is cut down, have room beside the dearest plain call.
+        # However costly the essential cases are, half of the share is left for cheaper ones.
         spent = min(sum(costs.pop(i) for i in chosen), share / 2)
         seen = set[Hashable]().union(*(features[i] for i in chosen))
         while affordable := [i for i, cost in costs.items() if spent + cost <= share]:
             if all(features[i] <= seen for i in affordable):
-                seen = set()  # everything is covered: go round again
+                seen = set()  # every feature is covered, so start another round
             best = max(affordable, key=lambda i: len(features[i] - seen) / costs[i] ** 0.5)
             chosen.append(best)
             spent += costs.pop(best)
@@ -79,7 +83,7 @@ class Budget:
 
 
 def _with_fewer_lanes(case: Case) -> Case:
-    """A batch of a large module's state is what takes the memory. Two lanes show a mix-up."""
+    """Saves the memory of batching a large module's state. Two lanes still show a mix-up."""
 
     def fitted(layout: Layout) -> Layout:
         elements = sum(case.sample.tensors[i].numel() for i in layout.batched)
@@ -91,7 +95,7 @@ def _with_fewer_lanes(case: Case) -> Case:
 
 
 def _essential(cases: Sequence[Case]) -> list[int]:
-    """The plain call, or else the first case; and for vmap itself, the most unlike layout too."""
+    """The plain call, or else the first case. For vmap alone, also the layout least like it."""
     plain = next((i for i, case in enumerate(cases) if case.is_plain), 0)
     if not cases or cases[plain].wrt or not cases[plain].is_plain or len(cases[plain].layouts) != 1:
         return [plain] if cases else []
@@ -105,7 +109,7 @@ def _distance(case: Case) -> tuple[bool, int, bool]:
 
 
 def _features(case: Case) -> set[Hashable]:
-    """The ways in which a case may show what others do not."""
+    """What sets a case apart from the others."""
     sample = case.sample
     features: set[Hashable] = {
         sample.key,

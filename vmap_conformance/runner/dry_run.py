@@ -1,4 +1,4 @@
-"""Tries a stack on a trivial function, since what fails even there says nothing of any op."""
+"""Tries a stack on `x * x`. If torch cannot run even that, a failure says nothing about an op."""
 
 from functools import cache
 from importlib import import_module

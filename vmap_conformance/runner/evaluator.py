@@ -32,7 +32,7 @@ from vmap_conformance.results.run_header import DEFAULT_BACKEND
 from vmap_conformance.runner.budget import Budget, work_of
 from vmap_conformance.runner.excerpt import is_large, with_excerpt
 from vmap_conformance.runner.tally import Tally
-from vmap_conformance.samples.crash_trail import Trail
+from vmap_conformance.samples.crash_reporter import CrashReporter
 from vmap_conformance.samples.effort import STANDARD, Effort
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.sample import Sample
@@ -48,7 +48,7 @@ TryCase = Callable[[Case], tuple[Trial, Ruling]]
 
 
 def cases_of(check: str, pool: Pool) -> Iterator[Case | Pin]:
-    """The check's own choice, then every case of each pinned sample, or the pin if it is lost."""
+    """The check's cases, then those of each pinned sample. Yields a pin whose sample is gone."""
     yield from check_named(check).cases(pool)
     for pin in pool.op.pins:
         if pin.check == check and not pool.effort.exhaustive:
@@ -85,14 +85,14 @@ class Evaluator:
         api: str = "torch.func",
         effort: Effort = STANDARD,
         compile_backend: str = DEFAULT_BACKEND,
-        trail: Trail | None = None,
+        reporter: CrashReporter | None = None,
     ) -> None:
         self.op = op
-        self._trail = trail or Trail()
+        self._reporter = reporter or CrashReporter()
         self._setting = Setting(import_module(api), seed, compile_backend)
         self._shared: dict[Hashable, References] = {}  # by `Trial.shared_as`
         self._budget = Budget(effort.budget or 0, ())
-        self.pools = [Pool(op, seed + i, effort, self._trail) for i in range(effort.seeds)]
+        self.pools = [Pool(op, seed + i, effort, self._reporter) for i in range(effort.seeds)]
         self.left_out: Counter[str] = Counter()  # by check, the cases that the budget cut
         self.on_case: Callable[[int, int], None] = lambda number, count: None  # under a budget
 
@@ -165,11 +165,11 @@ class Evaluator:
             text = str(case)
             # A reference that crashes on a made-up input, or that spoils the device on any, says
             # nothing about the transform.
-            if not self._trail.announce_probe(f"{check} {text}"):
+            if not self._reporter.announce_probe(f"{check} {text}"):
                 return trial, no_verdict("reference-crashes")
             if case.is_made_up:
                 references.plain  # noqa: B018
-            self._trail.announce(text)
+            self._reporter.announce(text)
             ruling = judge(trial, references, take_fallbacks)
             return trial, attribute(ruling, trial, lambda other: try_case(other)[1])
 

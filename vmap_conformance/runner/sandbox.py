@@ -242,7 +242,7 @@ def _serve(
     with loading_for_good():
         session = source if isinstance(source, Session) else source()
         session.catalog  # noqa: B018  (loaded before the clock starts)
-    session.trail = crumb
+    session.reporter = crumb
     gc.set_threshold(50_000)
     pipe.send("ready")
     with suppress(EOFError):

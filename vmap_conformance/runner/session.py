@@ -1,4 +1,4 @@
-"""Readies this process to evaluate ops as the options ask."""
+"""Sets this process up for a sweep: its ops, imports, device and `batch_rules`."""
 
 import warnings
 from collections.abc import Callable
@@ -15,15 +15,15 @@ from vmap_conformance.results.options import Options
 from vmap_conformance.results.result import Result, Status
 from vmap_conformance.runner.dry_run import require_runnable
 from vmap_conformance.runner.evaluator import Evaluator
-from vmap_conformance.samples.crash_trail import Trail
+from vmap_conformance.samples.crash_reporter import CrashReporter
 from vmap_conformance.samples.effort import STANDARD, THOROUGH
 
 
 class Session:
     def __init__(self, options: Options, load_ops: Callable[[], Any] | None = None) -> None:
-        """`load_ops` gives a library's list of ops; `--db` names one too. Else they are torch's."""
+        """The ops come from `load_ops` if it is given, else from `--db`, else from torch."""
         self.options = options
-        self.trail = Trail()  # a sandbox puts in one that outlives its child
+        self.reporter = CrashReporter()  # a sandbox replaces it
         self._load_ops = load_ops
         self._evaluator: Evaluator | None = None
         _warm_up()
@@ -44,13 +44,13 @@ class Session:
         return catalog.torch_catalog()
 
     def evaluator(self, name: str) -> Evaluator:
-        """Only the latest op's is kept, so that memory does not grow over a sweep."""
+        """Only the latest op's evaluator is kept, so that memory does not grow over a sweep."""
         if self._evaluator is None or self._evaluator.op.name != name:
             options, self._evaluator = self.options, None
             op = self.catalog[name](options.device, options.dtype)
             effort = THOROUGH if options.thorough else STANDARD
             self._evaluator = Evaluator(
-                op, options.seed, options.api, effort, options.compile_backend, self.trail
+                op, options.seed, options.api, effort, options.compile_backend, self.reporter
             )
         return self._evaluator
 
@@ -61,7 +61,7 @@ class Session:
             return self.bare_result(op, check, Status.UNTESTED, str(reason))
 
     def require_runnable(self, op: str, check: str) -> None:
-        """It takes an op, as every task of a sandbox does, but tries the stack on none."""
+        """Ignores `op`, which is there because every task of a sandbox takes one."""
         require_runnable(check, self.options.api, self.options.compile_backend)
 
     def bare_result(self, op: str, check: str, status: Status, reason: str, **more: Any) -> Result:
@@ -69,9 +69,10 @@ class Session:
 
 
 def _warm_up() -> None:
-    """Does torch's lazy set-up once, rather than in every forked child.
+    """Runs torch's lazy set-up once, and not in every forked child.
 
-    It must precede any rule, since the first vmap registers decompositions over what is there.
+    This must come before any rule is installed: the first vmap registers torch's decompositions,
+    which would replace it.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -1,1 +1,1 @@
-"""An op's calls, with different data for each lane, and edge cases derived from them."""
+"""An op's calls, with different data for each lane, and the edge cases made from them."""

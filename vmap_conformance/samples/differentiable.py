@@ -1,4 +1,4 @@
-"""Finds out which inputs and outputs of a sample take part in derivatives."""
+"""Finds the inputs and outputs of a sample that autograd can differentiate."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -19,7 +19,7 @@ def for_derivatives(sample: Sample) -> Sample | None:
     inexact = tuple(i for i, tensor in enumerate(sample.tensors) if is_inexact(tensor))
     wrt = tuple(i for i in inexact if i in sample.wrt) or inexact
     if not _tracked_outputs(sample, wrt, backward=True):
-        # One argument without a derivative must not cost the others their test.
+        # If one argument has no derivative, still test the others.
         wrt = tuple(i for i in wrt if _tracked_outputs(sample, (i,), backward=True)) or wrt
     outputs = _tracked_outputs(sample, wrt, backward=False)
     if not outputs:
@@ -30,9 +30,9 @@ def for_derivatives(sample: Sample) -> Sample | None:
 
 
 def _tracked_outputs(sample: Sample, wrt: tuple[int, ...], backward: bool) -> dict[int, Tensor]:
-    """The outputs that autograd follows, by index; none if it, or backward, raises."""
+    """The outputs that require grad, by index. Empty if the call or its backward raises."""
     tensors = tuple(t.detach().requires_grad_(i in wrt) for i, t in enumerate(sample.tensors))
-    if sample.derivation and not sample.trail.announce_probe(f"{sample.label}, under autograd"):
+    if sample.derivation and not sample.reporter.announce_probe(f"{sample.label}, under autograd"):
         return {}
     with suppress(Exception), sample.uncompiled():
         leaves = deep_leaves(sample.call_plainly(*with_copies(tensors, sample.eager.mutated)))

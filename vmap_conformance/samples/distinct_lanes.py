@@ -1,4 +1,8 @@
-"""Makes lanes differ where drawing again does not, without leaving the op's domain."""
+"""Gives each lane its own data where an OpInfo draws the same tensor every time.
+
+With equal lanes, a rule that mixes them up would pass. The new data must stay valid for the op, so
+indices stay in range, distributions sum to 1, and definite matrices stay definite.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -14,7 +18,7 @@ Variation = Callable[[Tensor, Generator], Tensor]
 
 
 def with_distinct_lanes(sample: Sample, generator: Generator) -> Sample:
-    """Varies each tensor that all lanes share, in the boldest way that the eager op accepts."""
+    """Varies each tensor that is equal in all lanes, in the first way that the op accepts."""
     constant = [i for i, t in enumerate(sample.tensors) if t.numel() and not sample.varies[i]]
     if not constant or sample.eager.fails:
         return sample
@@ -27,13 +31,14 @@ def with_distinct_lanes(sample: Sample, generator: Generator) -> Sample:
                 for lane in lanes[1:]
             ]
             label = f"{sample.label}, other values in tensor {position}"
-            if sample.trail.announce_probe(label) and sample.runs_alike_on(varied):
+            if sample.reporter.announce_probe(label) and sample.runs_alike_on(varied):
                 lanes = (lanes[0], *varied)
                 break
     return replace(sample, lanes=lanes)
 
 
 def _variations(tensor: Tensor) -> Iterator[Variation]:
+    """The ways to vary this tensor, the largest change first."""
     if tensor.dtype is torch.bool:
         yield from (_random_mask, _shuffled)
     elif not has_arithmetic(tensor.dtype):
@@ -77,7 +82,7 @@ def _holds_labels(tensor: Tensor) -> bool:
 
 
 def _factors(shape: tuple[int, ...], generator: Generator) -> Tensor:
-    """In (0.5, 1), so that signs and zeros stay, and so do probabilities."""
+    """Random factors in (0.5, 1), which preserve signs, zeros and the range of probabilities."""
     return 0.5 + 0.5 * torch.rand(shape, generator=generator, dtype=torch.float64)
 
 
@@ -116,14 +121,14 @@ def _random_mask(tensor: Tensor, generator: Generator) -> Tensor:
 
 
 def _smaller_integers(tensor: Tensor, generator: Generator) -> Tensor:
-    """What lies between 0 and a valid index or length is one too."""
+    """Any integer between 0 and a valid index or length is valid too."""
     value = int(tensor.max())
     low, high = min(value, 0), min(max(value, 1), 2**62)
     return torch.randint(low, high + 1, tensor.shape, generator=generator)
 
 
 def _other_offsets(tensor: Tensor, generator: Generator) -> Tensor:
-    """Still sorted, with the same ends and no new repeats: kernels read offsets unchecked."""
+    """Offsets that are still sorted, with the same ends. Kernels do not check them."""
     values, places = tensor.unique(return_inverse=True)
     room = min(int(values[-1]), 100 * len(values)) - 1
     inner = torch.randperm(room, generator=generator)[: len(values) - 2].sort().values + 1

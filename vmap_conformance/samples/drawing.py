@@ -1,4 +1,4 @@
-"""Draws an op's examples once per lane and lines the draws up as samples."""
+"""Calls an op's sample generator once per lane, and zips the draws into samples."""
 
 from collections.abc import Callable, Iterable
 from itertools import islice
@@ -8,22 +8,22 @@ from torch import Tensor, contiguous_format
 from vmap_conformance.ops.op import Example, Op
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import seed_globally
-from vmap_conformance.samples.crash_trail import Trail
+from vmap_conformance.samples.crash_reporter import CrashReporter
 from vmap_conformance.samples.sample import LANES, Sample
 from vmap_conformance.samples.template import Template, Tensors
 
-# Drawing this many elements only to leave them out costs more than the rest of the op.
+# If the samples that are left out have this many elements, drawing them again is too slow.
 _TOO_COSTLY_TO_REDRAW = 2_000_000
 
 
 def draw_samples(
-    op: Op, draw: Callable[[], Iterable[Example]], label: str, seed: int, trail: Trail
+    op: Op, draw: Callable[[], Iterable[Example]], label: str, seed: int, reporter: CrashReporter
 ) -> tuple[list[Sample], int]:
-    """The samples, and the number left out for their size.
+    """Returns the samples, and the number left out for their size.
 
-    A lane whose redraw does not fit the first draw repeats the first.
+    If a later draw has other shapes or options than the first, that lane repeats the first.
     """
-    trail.announce("drawing samples")
+    reporter.announce("drawing samples")
     firsts: dict[int, tuple[Example, Template, Tensors]] = {}
     left_out = []
     seed_globally(op.device, seed, op.name, 0)
@@ -53,7 +53,7 @@ def draw_samples(
             op.fn,
             template,
             tuple(tuple(_as_lane(op, tensor) for tensor in lane) for lane in lanes[index]),
-            trail,
+            reporter,
             well_defined=example.well_defined,
             wrt=tuple(i for i, tensor in enumerate(tensors) if tensor.requires_grad),
         )
@@ -63,13 +63,13 @@ def draw_samples(
 
 
 def _as_lane(op: Op, tensor: Tensor) -> Tensor:
-    if Trait.ADDRESSES_STORAGE in op.traits:  # so that its storage is the same, batched or not
+    if Trait.ADDRESSES_STORAGE in op.traits:  # a lane's storage must not depend on batching
         return tensor.detach().clone(memory_format=contiguous_format)
     return tensor.detach()
 
 
 def _fits(template: Template, tensors: Tensors, first: Template, first_tensors: Tensors) -> bool:
-    """Whether the tensors of a redraw can stand in the first draw's call."""
+    """Whether the tensors of a later draw can be passed in the first draw's call."""
     shapes = [[(t.shape, t.dtype) for t in draw] for draw in (tensors, first_tensors)]
     if shapes[0] != shapes[1] or template.arguments.keys() != first.arguments.keys():
         return False

@@ -9,7 +9,7 @@ from vmap_conformance.ops.op import NotApplicable, Op
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import generator_from
 from vmap_conformance.samples import large
-from vmap_conformance.samples.crash_trail import Trail
+from vmap_conformance.samples.crash_reporter import CrashReporter
 from vmap_conformance.samples.differentiable import for_derivatives
 from vmap_conformance.samples.distinct_lanes import with_distinct_lanes
 from vmap_conformance.samples.drawing import draw_samples
@@ -27,7 +27,7 @@ class Pool:
     op: Op
     seed: int = 0
     effort: Effort = STANDARD
-    trail: Trail = field(default_factory=Trail)
+    reporter: CrashReporter = field(default_factory=CrashReporter)
     # By `requires_grad`: the samples, and the number that were too large.
     _draws: dict[bool, tuple[list[Sample], int]] = field(default_factory=dict)
 
@@ -43,7 +43,7 @@ class Pool:
         if requires_grad not in self._draws:
             draw = partial(self.op.draw, requires_grad)
             self._draws[requires_grad] = draw_samples(
-                self.op, draw, "sample", self.seed, self.trail
+                self.op, draw, "sample", self.seed, self.reporter
             )
         samples, _ = self._draws[requires_grad]
         return [sample for sample in samples if self.effort.only_sample in ("", sample.key)]
@@ -86,7 +86,7 @@ class Pool:
     @cached_property
     def invalid(self) -> list[Sample]:
         """Calls that the eager op rejects: its OpInfo's `error_inputs`, and mutants."""
-        listed, _ = draw_samples(self.op, self.op.draw_invalid, "error", self.seed, self.trail)
+        listed, _ = draw_samples(self.op, self.op.draw_invalid, "error", self.seed, self.reporter)
         listed = [replace(sample, derivation=Change.LISTED) for sample in listed if sample.tensors]
         return [*(sample for sample in listed if sample.eager.error), *self.mutants(Tier.INVALID)]
 

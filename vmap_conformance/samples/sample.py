@@ -27,7 +27,7 @@ from vmap_conformance.ops.tensors import (
     is_inexact,
     largest,
 )
-from vmap_conformance.samples.crash_trail import Trail
+from vmap_conformance.samples.crash_reporter import CrashReporter
 from vmap_conformance.samples.precision import computed_in
 from vmap_conformance.samples.template import ArgumentKey, Template, Tensors
 
@@ -54,15 +54,15 @@ class Change(StrEnum):
 
 
 class Eager(NamedTuple):
-    """What one plain call showed."""
+    """The outcome of calling the op on the first lane, without any transform."""
 
     error: Exception | None = None
     outputs: Tensors = ()
     mutated: tuple[int, ...] = ()
     grows: bool = False  # it resized a tensor beyond its memory
     draws: bool = False  # it used the random number generator
-    needs_tidying: bool = False  # its output is not just a pytree of dense tensors
-    crashes: bool = False  # it killed an earlier process, so it was not made
+    needs_tidying: bool = False  # its output holds more than a pytree of dense tensors
+    crashes: bool = False  # it killed an earlier process, so it was skipped
 
     @property
     def fails(self) -> bool:
@@ -72,15 +72,20 @@ class Eager(NamedTuple):
 # vmap takes the repr of its function on every call, and printing every lane is slow.
 @dataclass(frozen=True, eq=False, repr=False)
 class Sample:
+    """A call, split into a `template` of its other arguments and the tensors of each lane.
+
+    `sample(*sample.tensors)` runs the op on the first lane, and `torch.vmap(sample)` batches it.
+    """
+
     op: Op
-    # Where it came from: `5` for the op's own sample 5, `5/other_ranks/2` for the third that
-    # this generator derives from it. Pins use this, since `label` is prose for people.
+    # `5` for the op's own sample 5, and `5/other_ranks/2` for the third mutant that `other_ranks`
+    # makes of it. Logs and pins refer to this. `label` says the same in words.
     key: str
     label: str
     fn: Function
     template: Template
     lanes: tuple[Tensors, ...]
-    trail: Trail
+    reporter: CrashReporter
     wrapper: Function | None = None  # as `Op.gradcheck_wrapper`
     well_defined: Function | None = None  # as in `Example`
     wrt: tuple[int, ...] = ()  # the tensors to differentiate by
@@ -133,10 +138,10 @@ class Sample:
 
     @cached_property
     def eager(self) -> Eager:
-        if not self.trail.announce_probe(self.label):
+        if not self.reporter.announce_probe(self.label):
             return Eager(crashes=True)
         if not self.derivation:
-            self.trail.announce(f"{self.label}, without any transform")
+            self.reporter.announce(f"{self.label}, without any transform")
         try:
             return self.try_eagerly(self.tensors)
         except Exception as error:
@@ -144,7 +149,7 @@ class Sample:
 
     @cached_property
     def kernels(self) -> set[object]:
-        """Samples that differ in these take different paths through a composite op."""
+        """The aten ops that the call reaches, which tell the paths of a composite op apart."""
         return {call.kernel for call in self.kernel_calls(self.tensors)}
 
     @cached_property
@@ -154,7 +159,7 @@ class Sample:
 
     @cached_property
     def with_finer_outputs_only(self) -> "Sample | None":
-        """Without the outputs that are computed in `precision`; None if all or none are."""
+        """The sample with only the outputs that are computed more precisely than the others."""
         outputs = self.eager.outputs
         if len(outputs) < 2 or self.eager.needs_tidying or self.precision is torch.float64:
             return None
@@ -182,7 +187,7 @@ class Sample:
         return recorder.calls, returned
 
     def uncompiled(self) -> AbstractContextManager[Any]:
-        """A context in which the op is plain eager code, as every reference must be."""
+        """A context that turns `torch.compile` off, since a reference must run eagerly."""
         return running_eagerly() if Trait.COMPILES in self.op.traits else nullcontext()
 
     def try_eagerly(self, tensors: Tensors) -> Eager:
@@ -194,7 +199,7 @@ class Sample:
         outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         return Eager(
             outputs=tuple(dense(output).detach() for output in outputs),
-            # Both tests, since batch norm does not count its writes to running statistics.
+            # Compare values too: batch norm updates running statistics without a version bump.
             mutated=tuple(
                 position
                 for position, (copy, tensor) in enumerate(zip(copies, tensors))
@@ -211,7 +216,7 @@ class Sample:
         )
 
     def runs_alike_on(self, lanes: Iterable[Tensors]) -> bool:
-        """Whether the op gives results of the same shapes on these lanes, and no more NaNs."""
+        """Whether these lanes give outputs of the same shapes as the first, and as finite."""
 
         def outline(eager: Eager) -> list[tuple[torch.Size, bool]]:
             return [(output.shape, is_finite(output)) for output in eager.outputs]
@@ -235,7 +240,7 @@ class Sample:
         return tuple(as_real(dense(leaves[index])) for index in self.kept_outputs)
 
     def __call__(self, *tensors: Tensor) -> Any:
-        """The op as a function of its tensors alone: what transforms and references are given."""
+        """The op as a function of its tensors alone, which is what gets transformed."""
         mutated = self.eager.mutated
         if not self.in_place:
             tensors = with_copies(tensors, mutated)
@@ -245,6 +250,7 @@ class Sample:
         return (output, *(tensors[i] for i in mutated)) if self.in_place else output
 
     def derive(self, derivation: str, how: str, **changes: Any) -> "Sample":
+        """A changed copy. `how` describes the change in the label."""
         return replace(self, label=f"{self.label}, {how}", derivation=derivation, **changes)
 
     def variant(self, name: str, fn: Function, **changes: Any) -> "Sample":
@@ -258,7 +264,7 @@ class Sample:
         return self.derive(derivation, f"{name}={value}", template=template)
 
     def with_constant(self, derivation: str, how: str, position: int, value: Any) -> "Sample":
-        """With a Python value in place of one tensor."""
+        """A copy with a Python value in place of one tensor."""
         return self.derive(
             derivation,
             how,
@@ -270,6 +276,7 @@ class Sample:
     def map_tensors(
         self, derivation: str, how: str, change: Callable[[Tensor], Tensor], at: Collection[int]
     ) -> "Sample":
+        """A copy with `change` applied, in every lane, to the tensors at these positions."""
         lanes = tuple(
             tuple(change(t) if position in at else t for position, t in enumerate(lane))
             for lane in self.lanes

@@ -1,4 +1,4 @@
-"""Orders samples so that any first few differ from each other as much as they can."""
+"""Picks a few samples that differ as much as possible in options, shapes and kernels."""
 
 from collections.abc import Hashable, Sequence
 
@@ -6,11 +6,11 @@ from torch import Tensor
 
 from vmap_conformance.samples.sample import Sample
 
-_WEIGHT_OF_A_PATH = 3  # another path through the op shows more than another option does
+_KERNEL_WEIGHT = 3  # a new set of kernels counts as much as three new options
 
 
 def most_varied(samples: Sequence[Sample], count: int) -> list[Sample]:
-    """Up to `count` samples, each showing the most that the earlier ones did not."""
+    """Up to `count` samples. Each next one has the most features that the earlier ones lack."""
     must_choose = len(samples) > count
     remaining = {
         sample: _features(sample, must_choose) for sample in sorted(samples, key=richness)[::-1]
@@ -20,7 +20,7 @@ def most_varied(samples: Sequence[Sample], count: int) -> list[Sample]:
     while remaining and len(chosen) < count:
         best = max(remaining, key=lambda sample: len(remaining[sample] - seen))
         if remaining[best] <= seen and seen:
-            seen = set()  # everything is covered: go round again
+            seen = set()  # every feature is covered, so start another round
             continue
         seen |= remaining.pop(best)
         chosen.append(best)
@@ -28,18 +28,18 @@ def most_varied(samples: Sequence[Sample], count: int) -> list[Sample]:
 
 
 def richness(sample: Sample) -> tuple[bool, int, int, int]:
-    """Greater for a sample that can show more: not empty, more tensors, more dims, yet small."""
+    """A sort key that prefers no empty tensors, then more tensors, more dims and fewer elements."""
     dims = sum(min(3, sum(size > 1 for size in tensor.shape)) for tensor in sample.tensors)
     return not sample.has_empty_tensor, min(len(sample.tensors), 4), dims, -sample.size
 
 
 def path_of(sample: Sample) -> Hashable:
-    """Samples that differ in this take different paths through the op."""
+    """The kernels and dtypes of a call, which stand for its code path through the op."""
     return frozenset(sample.kernels), frozenset(tensor.dtype for tensor in sample.tensors)
 
 
 def modes_of(sample: Sample) -> Hashable:
-    """Its options such as `padding_mode`, with the flags that qualify them."""
+    """The string and boolean options of a call, if it has one such as `padding_mode`."""
     named = {k: v for k, v in sample.template.constants() if isinstance(v, str | bool)}
     return tuple(named.items()) if any(str(key).endswith("mode") for key in named) else ()
 
@@ -55,7 +55,7 @@ def has_size_one(sample: Sample) -> bool:
 def _features(sample: Sample, with_kernels: bool) -> set[Hashable]:
     features: set[Hashable] = {tuple(sample.template.slots), tuple(t.dim() for t in sample.tensors)}
     if with_kernels and not sample.derivation:
-        features |= {(copy, frozenset(sample.kernels)) for copy in range(_WEIGHT_OF_A_PATH)}
+        features |= {(copy, frozenset(sample.kernels)) for copy in range(_KERNEL_WEIGHT)}
     for key, value in sample.template.constants():
         features.add(
             (key, "other" if callable(value) or isinstance(value, Tensor) else repr(value))

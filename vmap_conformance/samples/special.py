@@ -1,4 +1,4 @@
-"""Special or invalid data for one tensor of one lane."""
+"""NaN, infinities, extreme numbers and bad indices, to be put into one lane of a batch."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +14,8 @@ from vmap_conformance.samples.sample import Sample
 
 @dataclass(frozen=True)
 class Special:
+    """One such value, and where it goes."""
+
     position: int
     lane: int
     entry: int | None  # in the flattened tensor; None for all
@@ -33,7 +35,7 @@ class Special:
 
 
 def special_values(sample: Sample, position: int) -> Iterator[tuple[int | None, float]]:
-    """Entries and the values to give them, the most telling first."""
+    """Pairs of an entry and a value for it, those most likely to show a fault first."""
     tensor, traits = sample.tensors[position], sample.op.traits
     if not (tensor.numel() and has_arithmetic(tensor.dtype)) or tensor.dtype is torch.bool:
         return
@@ -46,7 +48,7 @@ def special_values(sample: Sample, position: int) -> Iterator[tuple[int | None, 
     elif Trait.TRUSTS_ITS_INPUT not in traits and Trait.TRUSTS_ITS_INDICES not in traits:
         limits = torch.iinfo(tensor.dtype)
         values = [*_near_the_range(sample, tensor)]
-        if tensor.itemsize < 4:  # a wider one may be a count, and ask for all the memory there is
+        if tensor.itemsize < 4:  # a wider integer may be a size, and exhaust the memory
             values += [(0, limits.max), (-1, limits.min)]
         elif _is_elementwise_on_integers(sample):
             values += [(0, limits.max)]
@@ -63,7 +65,7 @@ def _is_elementwise_on_integers(sample: Sample) -> bool:
 
 
 def _near_the_range(sample: Sample, index: Tensor) -> Iterator[tuple[int, int]]:
-    """Just outside what it may index or count, where the next lane would make room for it."""
+    """Indices and counts just out of range, which a rule could take for the next lane's."""
     top = int(index.max())
     sizes = {size for tensor in sample.tensors for size in tensor.shape}
     sizes |= {n for _, n in sample.template.constants() if type(n) is int and n < 10_000}

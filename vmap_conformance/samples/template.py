@@ -1,4 +1,4 @@
-"""A call's arguments with the tensors taken out, so that every tensor can be batched alike."""
+"""A call with its tensors taken out, so that tensors at any depth can be batched alike."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass

@@ -26,7 +26,7 @@ def opinfo(name: str, op: Any, samples: Callable[[Make], Samples], **fields: Any
     return OpInfo(name, op=op, dtypes=dtypes, sample_inputs_func=sample_inputs, **fields)
 
 
-def wider(name: str, samples: Callable[[Make], Samples], **fields: Any) -> Any:
+def extended(name: str, samples: Callable[[Make], Samples], **fields: Any) -> Any:
     """A second OpInfo for a function that has one, under the variant name `extended`."""
     op = attrgetter(name)(torch)
     return opinfo(name, op, samples, variant_test_name="extended", **fields)

@@ -1,4 +1,4 @@
-"""Refuses a user's function if a verdict on it could be wrong without anyone noticing."""
+"""Rejects a user's function that we could misjudge: it hides tensors, or is not repeatable."""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from vmap_conformance._torch.pytree import deep_leaves
 from vmap_conformance.errors import UsageError, one_line
+from vmap_conformance.ops.captured_state import CapturedState
 from vmap_conformance.ops.op import Example, dtype_name
 from vmap_conformance.ops.seeding import preserved_torch_rng
-from vmap_conformance.ops.surroundings import Surroundings
 from vmap_conformance.ops.tensors import dense, identical, is_inexact
 
 _REPEATS = 12  # a coin flipped by Python's `random` shows in all but one run of 2,000
@@ -58,7 +58,7 @@ def _unbatchable_kind(leaf: Any) -> str:
 
 
 def _has_values(dtype: torch.dtype) -> bool:
-    """Packed and sub-byte dtypes are only storage."""
+    """Packed and sub-byte dtypes cannot be converted to numbers."""
     with suppress(RuntimeError):
         torch.empty(1, dtype=dtype).to(torch.complex128)
         return True
@@ -77,11 +77,11 @@ def _hides_a_tensor(value: Any, depth: int = _SEARCH_DEPTH) -> bool:
     return any(isinstance(x, Tensor) or _hides_a_tensor(x, depth - 1) for x in inside)
 
 
-def require_repeatable(name: str, run: Callable[[], Any], surroundings: Surroundings) -> None:
+def require_repeatable(name: str, run: Callable[[], Any], captured: CapturedState) -> None:
     """The loop and the transform are separate calls, so equal calls must give equal results."""
 
     def outputs() -> list[Tensor]:
-        surroundings.restore()
+        captured.restore()
         with preserved_torch_rng():
             return [dense(y).detach().clone() for y in deep_leaves(run()) if isinstance(y, Tensor)]
 
@@ -90,7 +90,7 @@ def require_repeatable(name: str, run: Callable[[], Any], surroundings: Surround
     except Exception as error:
         raise UsageError(f"{name} fails when called again: {one_line(error)}") from error
     finally:
-        surroundings.restore()
+        captured.restore()
     if not all(len(first) == len(other) and all(map(_alike, first, other)) for other in others):
         raise UsageError(
             f"{name} is not repeatable: equal calls under one torch seed gave different results. "
@@ -99,7 +99,7 @@ def require_repeatable(name: str, run: Callable[[], Any], surroundings: Surround
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:
-    """Kernels that add in parallel may round differently from call to call."""
+    """Equal up to rounding, which in a parallel reduction differs from call to call."""
     if identical(a, b):
         return True
     if a.shape != b.shape or a.dtype is not b.dtype or not is_inexact(a):

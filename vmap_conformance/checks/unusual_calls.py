@@ -1,4 +1,4 @@
-"""The checks that give vmap unusual calls: no lanes, in-place, invalid, or of mixed dtypes."""
+"""`vmap_empty`, `vmap_inplace`, `vmap_errors` and `vmap_dtypes`: vmap on unusual calls."""
 
 import random
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def empty_cases(pool: Pool) -> Iterator[Case]:
 
 
 def build_empty(case: Case, setting: Setting) -> Trial:
-    """The reference runs two lanes and drops them, which leaves the shape and dtype."""
+    """A loop over no lanes has no shape or dtype, so the reference runs two and drops them."""
     (layout,) = case.layouts
     trial = build(replace(case, layouts=(replace(layout, size=2),)), setting)
     emptied = Step(partial(forms.on_no_lanes, in_dims=layout.in_dims), partial(forms.without_lanes))
@@ -43,16 +43,17 @@ def build_empty(case: Case, setting: Setting) -> Trial:
 
 
 def inplace_cases(pool: Pool) -> Iterator[Case]:
+    """The in-place op in every layout, and then with `self` unbatched, which must raise."""
     fn = pool.op.inplace or pool.op.fn
     sources = pool.own + pool.mutants(Tier.COMMON)
     if not pool.op.inplace:
         sources = [sample for sample in sources if sample.eager.mutated]
     samples = [s.variant("in place", fn, in_place=True) for s in pool.select(sources, 24)]
-    # A lane that grew would run into the next, in the loop as well.
+    # A lane that is resized would overwrite the next one, even in the loop.
     samples = [s for s in samples if s.eager.mutated and not s.eager.grows]
-    # The op is given a copy of the batch, and a copy has no gaps.
-    twists = [twist for twist in kinds.TWISTS if twist is not kinds.gapped]
-    for sample, layout in spread(samples, twists, effort=pool.effort):
+    # The op gets a copy of the batch, which would lose the gaps.
+    modifiers = [modifier for modifier in kinds.MODIFIERS if modifier is not kinds.gapped]
+    for sample, layout in spread(samples, modifiers, effort=pool.effort):
         yield Case(sample, (layout,))
     for sample in pool.select(samples, 6):
         operands = tuple(i for i in range(len(sample.tensors)) if i not in sample.eager.mutated)
@@ -79,8 +80,8 @@ def error_cases(pool: Pool) -> Iterator[Case]:
     for sample in pool.invalid:
         for subset in subsets(sample)[: pool.effort.limit(4)]:
             layout = place(sample, subset)
-            # A batch as long as a missing dim can stand in for it.
-            layouts = [twist(sample, layout) or layout for twist in kinds.SIZES]
+            # A rule may take the batch dim for a missing dim, if their sizes match.
+            layouts = [modifier(sample, layout) or layout for modifier in kinds.SIZES]
             for chosen in (
                 layouts if pool.effort.exhaustive else {layout: 0, rng.choice(layouts[1:]): 0}
             ):
@@ -88,7 +89,7 @@ def error_cases(pool: Pool) -> Iterator[Case]:
 
 
 def build_error(case: Case, setting: Setting) -> Trial:
-    """Whatever the layout, the loop over dense tensors begins with the call that raises."""
+    """On dense tensors the loop raises at its first lane, so all layouts share one reference."""
     trial = build(case, setting, Promise.REJECTS)
     is_dense = all(tensor.is_contiguous() for tensor in case.sample.tensors)
     return replace(trial, loop_key="any layout") if is_dense else trial

@@ -1,4 +1,4 @@
-"""The state that a user's function reaches without being given it, and putting that back.
+"""Finds the state that a user's function captures, and resets it between calls.
 
 A bound method or a closure may update a module's buffers, count its calls in an attribute, or draw
 from a `Generator`. The harness calls it hundreds of times, and each call must start alike.
@@ -27,21 +27,26 @@ _CONTAINERS = (dict, list, set, deque)
 _SEARCH_DEPTH = 4
 
 
-class Surroundings:
+class CapturedState:
+    """Snapshots of the tensors, containers and generators that calls change.
+
+    Run one call under `watching` to take them. On exit, the context manager restores them all.
+    """
+
     def __init__(self) -> None:
         self._tensors: dict[int, tuple[Tensor, Tensor]] = {}  # each with a copy of its values
         self._generators: dict[int, tuple[Generator, Tensor]] = {}  # each with its state
-        self._foreign: dict[int, tuple[Any, Any]] = {}  # the same for NumPy's generators
+        self._numpy_rngs: dict[int, tuple[Any, Any]] = {}  # each with its state
         self._containers: dict[int, tuple[Any, Any]] = {}  # each with a shallow copy
-        self._made: dict[int, Tensor] = {}  # by the call itself, or given to it
+        self._made: dict[int, Tensor] = {}  # the call's arguments and what it creates
 
-    def __enter__(self) -> "Surroundings":
+    def __enter__(self) -> "CapturedState":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.restore()
-        # Only now: between calls they must run on, or their draws would pass for constants.
-        for generator, state in self._foreign.values():
+        # Not between calls: NumPy's draws would then look like constants and go unnoticed.
+        for generator, state in self._numpy_rngs.values():
             generator.state = state
 
     @property
@@ -55,7 +60,7 @@ class Surroundings:
 
     @contextmanager
     def watching(self, fn: Any, arguments: Any) -> Iterator[None]:
-        """Notes what the call made in this block touches, before it does so."""
+        """Snapshots whatever the call in this block touches, before it can change it."""
         for leaf in tree_leaves(arguments):
             if isinstance(leaf, Tensor):
                 self._made[id(leaf)] = leaf
@@ -84,7 +89,7 @@ class Surroundings:
                 tensor.data = tensor.data.resize_as_(before).copy_(before)
 
     def restore(self) -> None:
-        """Also rewinds generators. Between calls they run on, as torch's own generator does."""
+        """Also rewinds torch generators, which `reset` lets advance as the default one does."""
         self.reset()
         for generator, state in self._generators.values():
             generator.set_state(state)
@@ -97,18 +102,18 @@ class Surroundings:
         ):
             self._tensors[id(value)] = value, value.detach().clone()
 
-    def _note_foreign(self, value: Any) -> None:
+    def _note_numpy_rng(self, value: Any) -> None:
         if isinstance(value, numpy.random.Generator):
             bits = value.bit_generator
-            self._foreign.setdefault(id(bits), (bits, bits.state))
+            self._numpy_rngs.setdefault(id(bits), (bits, bits.state))
 
     def _note_object(self, value: Any) -> None:
-        self._note_foreign(value)
+        self._note_numpy_rng(value)
         if inspect.isfunction(value):
             with suppress(ValueError):  # a variable of its closure is not yet bound
                 names = inspect.getclosurevars(value)
                 for each in (*names.nonlocals.values(), *names.globals.values()):
-                    self._note_foreign(each)
+                    self._note_numpy_rng(each)
         if isinstance(value, partial):
             for part in (value.func, *value.args, *value.keywords.values()):
                 self._note_object(part)
@@ -125,7 +130,7 @@ class Surroundings:
             self._note_attributes(value)
 
     def _note_attributes(self, value: Any, depth: int = _SEARCH_DEPTH) -> None:
-        self._note_foreign(value)
+        self._note_numpy_rng(value)
         container = value if isinstance(value, _CONTAINERS) else getattr(value, "__dict__", None)
         if not depth or not isinstance(container, _CONTAINERS) or id(container) in self._containers:
             return
@@ -151,6 +156,8 @@ def _differ(container: Any, before: Any) -> bool:
 
 
 class _OperandWatch(TorchFunctionMode):
+    """Reports the operands of every torch call, and records the tensors that the calls create."""
+
     def __init__(self, note: Any, made: dict[int, Tensor]) -> None:
         super().__init__()
         self._note, self._made = note, made
