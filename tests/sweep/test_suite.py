@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from vmap_conformance.sweep import costs, handshake
+from vmap_conformance.sweep import costs, worker_input
 
 SUITE = """\
 from tests.fixtures.small_ops import OPS
@@ -133,10 +133,10 @@ def test_unrelated_test_runs_import_no_torch(shell):
 
 
 def test_a_worker_of_other_versions_is_refused():
-    introduction = handshake.introduce([("add", "vmap")])
-    assert handshake.accept(introduction) == {("add", "vmap")}
+    given = worker_input.make([("add", "vmap")])
+    assert worker_input.read(given) == {("add", "vmap")}
     with pytest.raises(ValueError, match=r"but this run is of torch 1\.0"):
-        handshake.accept({**introduction, "versions": "torch 1.0"})
+        worker_input.read({**given, "versions": "torch 1.0"})
 
 
 def test_shards_are_a_balanced_partition():

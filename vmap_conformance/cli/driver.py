@@ -19,7 +19,7 @@ from vmap_conformance.results.atomic import require_writable, writing
 from vmap_conformance.results.options import Options
 from vmap_conformance.sweep.controller import Controller
 from vmap_conformance.sweep.flags import FLAGS
-from vmap_conformance.sweep.state import CONTROLLER
+from vmap_conformance.sweep.stash import CONTROLLER
 
 # Nothing of the user's own pytest set-up takes part.
 _PYTEST_ARGS = [
@@ -49,13 +49,13 @@ def sweep(
         if options.log and Path(options.log).resolve() == Path(junitxml).resolve():
             raise UsageError("--log and --junitxml name the same file")
     controller = Controller(options, accept, dry_run)
-    controller.ledger()  # unreadable files are refused before any work is done
+    controller.comparison()  # unreadable files are refused before any work is done
     for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(name, None)
-    front = _Front(controller)
+    reporter = _Reporter(controller)
     try:
         with writing(junitxml) if junitxml else nullcontext():
-            status = pytest.main(args, plugins=[front])
+            status = pytest.main(args, plugins=[reporter])
     finally:
         for line in controller.summary():
             click.echo(line)
@@ -63,7 +63,7 @@ def sweep(
         worst = max(controller.failures, key=lambda failure: failure.exit_status)
         alike = [str(failure) for failure in controller.failures if type(failure) is type(worst)]
         raise HarnessError("\n".join(alike)) if isinstance(worst, HarnessError) else worst
-    if front.was_interrupted:
+    if reporter.was_interrupted:
         raise click.Abort
     if status not in (0, 1):
         raise HarnessError(f"pytest ended with {status!r}")
@@ -99,7 +99,9 @@ def _selects_few_ops(options: Options) -> bool:
     return len(ops) <= _FEW_OPS
 
 
-class _Front:
+class _Reporter:
+    """A pytest plugin that draws the progress bar, and collects the errors of pytest itself."""
+
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         self.was_interrupted = False

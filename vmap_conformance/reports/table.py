@@ -35,7 +35,7 @@ Row = tuple[Cell, ...]  # one op's results, in the order of the checks
 
 @dataclass(frozen=True)
 class Table:
-    """Most ops fare like some other op, so each format works out a distinct row only once."""
+    """The results to show. Many ops have equal rows, so the formats cache their work by row."""
 
     rows: dict[Target, dict[str, Row]]  # by op, in alphabetical order
     # Taken before any filter on statuses, so that denominators stay true.
@@ -81,7 +81,7 @@ class Table:
 
         @cache
         def row_of(verdicts: tuple[Verdict | None, ...], texts: tuple[str | None, ...]) -> Row:
-            # A note explains a shortfall, so it is dropped where a release or a rule has mended it.
+            # A note is about a problem, so it is dropped where the result is `pass`.
             return tuple(
                 Cell(check, *verdict, note if note and verdict.status is not Status.PASS else "")
                 for check, verdict, note in zip(chosen_checks, verdicts, texts)
@@ -102,7 +102,6 @@ class Table:
             }
             totals[target] = _count(whole.values())
             rows[target] = {op: kept for op, row in whole.items() if (kept := shown(row))}
-        # A library's own op may share its name with one of torch's, but not its faults.
         others = store.grids([target for target in store.targets() if target not in grids])
         partial = [target for target in grids if store.is_partial(target)]
         return cls(rows, totals, known, standings(known, grids | others), partial)

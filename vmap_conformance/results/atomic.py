@@ -16,7 +16,7 @@ _STANDARD = {"stdout": 1, "stderr": 2}
 
 @contextmanager
 def writing(what: object) -> Iterator[None]:
-    """Reports a refusal of the file system as bad input."""
+    """Turns an OSError into a UsageError that names the file."""
     try:
         yield
     except BrokenPipeError:
@@ -26,7 +26,7 @@ def writing(what: object) -> Iterator[None]:
 
 
 def open_stream(path: Path) -> TextIO | None:
-    """For a pipe, a device or an open descriptor, which replacing would destroy. Else None."""
+    """Opens a pipe, a device or /dev/fd/N, which cannot be replaced. None for a regular file."""
     with writing(path):
         if named := _DESCRIPTOR.fullmatch(str(path)):
             descriptor = _STANDARD.get(named[1]) or int(named[2])

@@ -33,7 +33,7 @@ class Change(NamedTuple):
             return Kind.REMOVED
         before, after = self.before.status, self.after.status
         if after is Status.UNTESTED and before is not after:
-            # Comparing nothing mends nothing.
+            # A fault that is no longer tested has not been fixed.
             return Kind.REGRESSION if before.works else Kind.OTHER
         if before is Status.UNTESTED and not after.is_fault:
             return Kind.OTHER

@@ -1,4 +1,4 @@
-"""What a sweep was asked to do."""
+"""The options of a sweep, from the command line or from pytest's flags."""
 
 import re
 import shlex
@@ -64,7 +64,7 @@ class Options:
         return Target(minor_version(installed_torch()), device_type, self.dtype, self.rules)
 
     def header(self) -> Header:
-        """That of the run log, as far as it is known before the ops are."""
+        """The run log's header, without the fields that depend on the list of ops."""
         return Header(
             self.target(),
             self.seed,

@@ -76,7 +76,7 @@ class Store:
         return flattened(self.grids([target])[target])
 
     def grids(self, targets: Sequence[Target]) -> dict[Target, Grid]:
-        """All verdicts of each target. A whole file for the rules lies over the stock one."""
+        """All verdicts of each target. Where a rules file has no entry, the stock one applies."""
         needed = dict.fromkeys(each for target in targets for each in (target.stock, target))
         files = {target: self._read_file(target) or ExpectFile() for target in needed}
 

@@ -1,4 +1,4 @@
-"""What a set of results is true of."""
+"""A target is what one expect file covers: a torch release, device and dtype, and rules or not."""
 
 import re
 from dataclasses import dataclass, replace

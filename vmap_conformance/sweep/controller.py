@@ -1,4 +1,4 @@
-"""Turns what the tests observed into outcomes, an exit status and, on request, expect files."""
+"""Runs in pytest's main process: sets test outcomes and the exit status, and updates the files."""
 
 import shlex
 from collections.abc import Iterator
@@ -14,8 +14,8 @@ from vmap_conformance.results.changes import Change
 from vmap_conformance.results.options import Options
 from vmap_conformance.results.result import Key, Result, Status
 from vmap_conformance.results.store import Store
-from vmap_conformance.sweep.ledger import Ledger
-from vmap_conformance.sweep.logbook import Logbook
+from vmap_conformance.sweep.comparison import Comparison
+from vmap_conformance.sweep.log_writer import LogWriter
 
 _NO_TESTS = pytest.ExitCode.NO_TESTS_COLLECTED
 _FINISHED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, _NO_TESTS)
@@ -25,17 +25,17 @@ class Controller:
     def __init__(self, options: Options, accept: bool, dry_run: bool = False) -> None:
         self.options, self.accept, self.dry_run = options, accept, dry_run
         self.failures: list[UsageError | HarnessError] = []
-        self._ledgers: dict[str, Ledger] = {}
+        self._comparisons: dict[str, Comparison] = {}
         self._changes: dict[str, list[Change]] = {}
         self.is_interrupted = False
-        self._logbook = Logbook(Path(options.log), options) if options.log else None
-        self.done = set(self._logbook.kept if self._logbook else ())
+        self._log = LogWriter(Path(options.log), options) if options.log else None
+        self.done = set(self._log.kept if self._log else ())
 
-    def ledger(self, suite: str = "", folder: str | None = None) -> Ledger:
-        """That of a library's suite, or by default that of the sweep which the options describe."""
-        if suite not in self._ledgers:
+    def comparison(self, suite: str = "", folder: str | None = None) -> Comparison:
+        """For the library suite with this node id, or by default for torch's ops or `--db`."""
+        if suite not in self._comparisons:
             store = Store.locate(folder or self.options.expected, bool(suite or self.options.db))
-            for name, other in self._ledgers.items():
+            for name, other in self._comparisons.items():
                 if self.options.log or other.store.folder.resolve() == store.folder.resolve():
                     raise UsageError(
                         f"{suite or 'torch'} and {name or 'torch'} are two suites; each needs its "
@@ -43,36 +43,36 @@ class Controller:
                     )
             if self.accept and not self.dry_run:
                 require_writable(store.folder / self.options.target().path)
-            self._ledgers[suite] = Ledger(self.options, store, self.accept, self._logbook)
-        return self._ledgers[suite]
+            self._comparisons[suite] = Comparison(self.options, store, self.accept, self._log)
+        return self._comparisons[suite]
 
     def add_failure(self, record: dict[str, Any]) -> None:
         error = from_record(record)
         if all(str(error) != str(known) for known in self.failures):
             self.failures.append(error)
 
-    def settle(self, report: pytest.TestReport) -> None:
+    def set_outcome(self, report: pytest.TestReport) -> None:
         """Records a test's result and gives the report its outcome."""
         message: dict[str, Any] = report.vmap_conformance
-        ledger = self.ledger(message["suite"], message["expected"])
+        comparison = self.comparison(message["suite"], message["expected"])
         if "plan" in message:
-            ledger.begin(**message["plan"])
+            comparison.begin(**message["plan"])
         if "failure" in message:
             self.add_failure(message["failure"])
             report.outcome, report.longrepr = "failed", message["failure"]["cause"]
             return
         if "done" in message:
-            result = ledger.results[Key(*message["done"])]
+            result = comparison.results[Key(*message["done"])]
         else:
             result = Result.from_json(message["result"])
-            ledger.record(result)
-        expected = ledger.expected(result.key)
+            comparison.record(result)
+        expected = comparison.expected(result.key)
         if not (self.accept or result.verdict.same_as(expected)):
             command = self._accept_command(result.key, message["suite"] and report.nodeid)
             report.outcome = "failed"
             report.longrepr = terminal.mismatch(result, expected, command)
         elif result.status.is_fault or result.status is Status.UNTESTED:
-            reason = f"{result.verdict} {ledger.remark(result)}".strip()
+            reason = f"{result.verdict} {comparison.remark(result)}".strip()
             report.outcome, report.longrepr = "skipped", (report.location[0], 1, reason)
             if result.status.is_fault:
                 report.wasxfail = reason
@@ -95,12 +95,12 @@ class Controller:
         is_sound = not (self.failures or self.is_interrupted)
         try:
             if is_sound and self.options.shard and pytest_status == _NO_TESTS:
-                self.ledger().begin([], 0, 0)
-            for suite, ledger in self._ledgers.items():
+                self.comparison().begin([], 0, 0)
+            for suite, comparison in self._comparisons.items():
                 if not self.accept:
-                    self._changes[suite] = ledger.differences()
-                elif is_sound and ledger.results and not ledger.run.is_cut_short:
-                    self._changes[suite] = ledger.store.update(ledger.run, self.dry_run)
+                    self._changes[suite] = comparison.differences()
+                elif is_sound and comparison.results and not comparison.run.is_cut_short:
+                    self._changes[suite] = comparison.store.update(comparison.run, self.dry_run)
         except UsageError as error:
             self.failures.append(error)
         if self.failures:
@@ -112,21 +112,21 @@ class Controller:
         return 0 if self.options.shard else pytest_status  # a shard may be empty
 
     def summary(self) -> Iterator[str]:
-        for suite, ledger in self._ledgers.items():
-            if not ledger.results:
+        for suite, comparison in self._comparisons.items():
+            if not comparison.results:
                 continue
             changes = self._changes.get(suite)
-            yield from terminal.changes(changes or [], ledger.results)
-            yield terminal.counts(ledger.counts(), len({key.op for key in ledger.results}))
-            if ledger.compared_with != ledger.target:
-                yield f"No expect file for {ledger.target}: compared with {ledger.compared_with}."
-            if ledger.run.is_cut_short:
-                yield f"Cut short after {len(ledger.results)} of {ledger.header.planned} results."
+            yield from terminal.changes(changes or [], comparison.results)
+            yield terminal.counts(comparison.counts(), len({key.op for key in comparison.results}))
+            if comparison.compared_with != comparison.target:
+                yield f"No expect file for {comparison.target}: compared with {comparison.compared_with}."
+            if comparison.run.is_cut_short:
+                yield f"Cut short after {len(comparison.results)} of {comparison.header.planned} results."
             if self.accept:
-                path = ledger.store.folder / ledger.target.path
+                path = comparison.store.folder / comparison.target.path
                 yield terminal.update_ending(path, changes, self.dry_run)
             elif changes:
                 accept = "EXPECTTEST_ACCEPT=1 pytest ..." if suite else self._accept_command()
                 yield f"{len(changes)} not as expected. To accept: {accept}"
-            elif not (self.failures or self.is_interrupted or ledger.run.is_cut_short):
-                yield f"All as expected for {ledger.compared_with}."
+            elif not (self.failures or self.is_interrupted or comparison.run.is_cut_short):
+                yield f"All as expected for {comparison.compared_with}."

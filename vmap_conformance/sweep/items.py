@@ -1,4 +1,4 @@
-"""The tests of a suite. They run where pytest puts them, and report what they observe."""
+"""One pytest item per op and check. Each sends its result to the controller, on its report."""
 
 import os
 import runpy
@@ -18,8 +18,8 @@ from vmap_conformance.results.run_header import parse_shard
 from vmap_conformance.results.store import Store
 from vmap_conformance.runner.gc_freeze import loading_for_good, thaw
 from vmap_conformance.runner.lifetime import die_with_parent
-from vmap_conformance.sweep import costs, handshake
-from vmap_conformance.sweep.state import MESSAGE, controller_of, options_of
+from vmap_conformance.sweep import costs, worker_input
+from vmap_conformance.sweep.stash import MESSAGE, controller_of, options_of
 from vmap_conformance.sweep.suite import Suite
 
 with loading_for_good():  # these import torch
@@ -32,7 +32,7 @@ class SuiteCollector(pytest.Collector):
         super().__init__(**kwargs)
         self.suite = suite
         self.sandbox: Sandbox | None = None
-        self._has_told_its_plan = False
+        self._has_sent_plan = False
 
     def collect(self) -> list["ConformanceTest"]:
         try:
@@ -62,7 +62,7 @@ class SuiteCollector(pytest.Collector):
             yield ConformanceTest.from_parent(self, name=f"{key.op}-{key.check}", key=key)
 
     def _recorded(self, options: Options) -> Verdicts:
-        """They bear on speed alone, so a worker that cannot read the expect file does without."""
+        """Saves rerunning known faults. A remote worker may lack the file, and is then slower."""
         with suppress(UsageError):
             own_ops = bool(self.description["suite"] or options.db)
             store = Store.locate(self.description["expected"], own_ops)
@@ -72,10 +72,10 @@ class SuiteCollector(pytest.Collector):
     def _already_done(self) -> set[Key]:
         if not hasattr(self.config, "workerinput"):
             return controller_of(self.config).done
-        introduction = self.config.workerinput["vmap_conformance"]
-        if os.getppid() == introduction["pid"]:
-            die_with_parent(introduction["pid"])
-        return handshake.accept(introduction)
+        given = self.config.workerinput["vmap_conformance"]
+        if os.getppid() == given["pid"]:
+            die_with_parent(given["pid"])
+        return worker_input.read(given)
 
     def _describe(self, options: Options) -> dict[str, Any]:
         folder = self.suite.expected and str(self.config.rootpath / self.suite.expected)
@@ -85,10 +85,10 @@ class SuiteCollector(pytest.Collector):
         }
 
     def new_message(self) -> dict[str, Any]:
-        """The first also tells which tests are left, now that pytest has deselected some."""
-        if self._has_told_its_plan:
+        """The first message also has the plan, which is final only after `-k` and the like."""
+        if self._has_sent_plan:
             return dict(self.description)
-        self._has_told_its_plan = True
+        self._has_sent_plan = True
         tests = (item for item in self.session.items if isinstance(item, ConformanceTest))
         keys = {test.key for test in tests if test.parent.nodeid == self.nodeid}
         ops = list({key.op for key in keys})

@@ -1,4 +1,4 @@
-"""The pytest plugin. Every test run loads it, so it imports little until a suite is met."""
+"""The pytest plugin. Every pytest run loads it, so torch is imported only when a suite is found."""
 
 from collections.abc import Generator
 from typing import Any
@@ -7,7 +7,7 @@ import pytest
 
 from vmap_conformance.errors import UsageError
 from vmap_conformance.sweep.flags import FLAGS
-from vmap_conformance.sweep.state import CONTROLLER, MESSAGE, controller_of
+from vmap_conformance.sweep.stash import CONTROLLER, MESSAGE, controller_of
 from vmap_conformance.sweep.suite import Suite
 
 
@@ -65,10 +65,11 @@ class _ControllerHooks:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        from vmap_conformance.sweep.handshake import introduce
+        from vmap_conformance.sweep import worker_input
 
         controller = self._config.stash.get(CONTROLLER, None)
-        node.workerinput["vmap_conformance"] = introduce(controller.done if controller else ())
+        done = controller.done if controller else ()
+        node.workerinput["vmap_conformance"] = worker_input.make(done)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if hasattr(report, "vmap_conformance"):
@@ -78,7 +79,7 @@ class _ControllerHooks:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "vmap_conformance"):
             try:
-                controller_of(self._config).settle(report)
+                controller_of(self._config).set_outcome(report)
             except UsageError as error:
                 controller_of(self._config).failures.append(error)
                 pytest.exit(str(error), error.exit_status)

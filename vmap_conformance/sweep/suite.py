@@ -1,4 +1,4 @@
-"""The object that a test file holds to get a conformance suite."""
+"""`conformance_suite`: the plugin turns its result into one test per op and check."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The results of one suite, held against its expect file."""
+"""Collects the results of one suite, and compares them with its expect file."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,15 +10,13 @@ from vmap_conformance.results.options import Options
 from vmap_conformance.results.result import Key, Result, Status, Verdict
 from vmap_conformance.results.run_log import Run
 from vmap_conformance.results.store import Store
-from vmap_conformance.sweep.logbook import Logbook
+from vmap_conformance.sweep.log_writer import LogWriter
 
 
-class Ledger:
-    """Making one reads its files and writes none, so that bad input leaves them untouched."""
+class Comparison:
+    """Nothing is written before `begin`, so bad input leaves every file as it was."""
 
-    def __init__(
-        self, options: Options, store: Store, accept: bool, logbook: Logbook | None
-    ) -> None:
+    def __init__(self, options: Options, store: Store, accept: bool, log: LogWriter | None) -> None:
         self.store = store
         self.target = options.target()
         self.header = replace(options.header(), own_ops=bool(store.own_ops))
@@ -31,21 +29,21 @@ class Ledger:
         self._spellings = {key.op.lower(): key.op for key in self._expected}
         self.known = known_issues_of(store)
         self.results: dict[Key, Result] = {}
-        self._logbook = logbook
+        self._log = log
 
     def begin(self, ops: Sequence[str], results: int, total_ops: int) -> None:
-        """Learns what was selected. Every worker tells of it, and the first one counts."""
+        """Starts the run log. Every worker sends the same plan, and only the first is used."""
         if self.header.planned is None:
             header = self.header.planning(ops, results, total_ops)
-            if self._logbook:
-                self._logbook.start(header)
-                self.results = self._logbook.kept
+            if self._log:
+                self._log.start(header)
+                self.results = self._log.kept
             self.header = header
 
     def record(self, result: Result) -> None:
         self.results[result.key] = result
-        if self._logbook:
-            self._logbook.append(result)
+        if self._log:
+            self._log.append(result)
 
     def expected(self, key: Key) -> Verdict | None:
         """Another letter case is forgiven, unless it tells two ops apart, as `t` and `T`."""

@@ -1,4 +1,4 @@
-"""What the plugin's hooks and the tests share within one pytest run. It imports little."""
+"""What the plugin keeps in pytest's stash. Every pytest run loads this, so imports are late."""
 
 import os
 from typing import TYPE_CHECKING, Any

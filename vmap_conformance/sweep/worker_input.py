@@ -1,4 +1,4 @@
-"""What the controller tells a worker as it starts."""
+"""What the controller sends each xdist worker at its start, in xdist's `workerinput`."""
 
 import os
 import socket
@@ -19,15 +19,15 @@ def _versions() -> str:
     return f"torch {torch} and vmap-conformance {__version__}"
 
 
-def introduce(done: Iterable[Key]) -> dict[str, Any]:
+def make(done: Iterable[Key]) -> dict[str, Any]:
     return {"versions": _versions(), "pid": os.getpid(), "done": [tuple(key) for key in done]}
 
 
-def accept(introduction: dict[str, Any]) -> set[Key]:
-    """Refuses to work for a controller of other versions. Returns what needs no running."""
-    if introduction["versions"] != _versions():
+def read(given: dict[str, Any]) -> set[Key]:
+    """Returns the tests that a resumed log already has. Raises if the versions differ."""
+    if given["versions"] != _versions():
         raise UsageError(
             f"the worker on {socket.gethostname()} has {_versions()}, "
-            f"but this run is of {introduction['versions']}"
+            f"but this run is of {given['versions']}"
         )
-    return {Key(*key) for key in introduction["done"]}
+    return {Key(*key) for key in given["done"]}

@@ -1,4 +1,4 @@
-"""The run log of a sweep as it goes: what it may overwrite, and what it may carry on from."""
+"""Writes the run log during a sweep, and decides whether an earlier log can be resumed."""
 
 from pathlib import Path
 
@@ -10,26 +10,26 @@ from vmap_conformance.results.result import Key, Result
 from vmap_conformance.results.run_header import CONDITIONS, SELECTION, Header
 
 
-class Logbook:
-    """Making one writes nothing, so that bad input leaves an earlier log untouched."""
+class LogWriter:
+    """Nothing is written before `start`, so bad input leaves an earlier log as it was."""
 
     def __init__(self, path: Path, options: Options) -> None:
         self._path = path
         if not path.parent.is_dir():
             raise UsageError(f"cannot write {path}: its folder does not exist")
         require_writable(path)
-        self._stream = open_stream(path)  # a pipe's reader would take a closing for the end
+        self._stream = open_stream(path)  # kept open: closing a pipe would end its input
         try:
             earlier = None if self._stream else run_log.read_if_begun(path)
         except UsageError as error:
             raise UsageError(f"{error}. Remove the file, or give another to --log") from None
         self._resumed = earlier if options.resume else None
-        # Only a suite's first test tells whose ops these are.
+        # `own_ops` is known only once pytest has collected the suite.
         self._require_the_same_run(options.header(), *{*CONDITIONS} - {"own_ops"}, *SELECTION)
 
     @property
     def kept(self) -> dict[Key, Result]:
-        """The results that need no running."""
+        """The results of the resumed log, which are not run again."""
         return dict(self._resumed.results) if self._resumed else {}
 
     def start(self, header: Header) -> None:
