@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from traceback import format_exception
 from typing import Any
 
 
@@ -17,8 +18,10 @@ class HarnessError(RuntimeError):
     exit_status = 3
 
 
-def as_record(error: UsageError | HarnessError) -> dict[str, Any]:
+def as_record(error: BaseException) -> dict[str, Any]:
     """In builtin types, which alone can travel from an xdist worker to its controller."""
+    if not isinstance(error, UsageError | HarnessError):
+        error = HarnessError(f"a failure of the harness:\n{''.join(format_exception(error))}")
     return {"exit_status": error.exit_status, "cause": str(error)}
 
 

@@ -48,6 +48,39 @@ def test_output_that_does_not_fit_is_an_error(shell, unbuffered):
     assert "cannot write the output" in done.stderr
 
 
+def status_when_nobody_reads(shell, *args):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as closed:
+        options = {"cwd": shell.folder, "env": shell.env, "stdout": closed, "stderr": closed}
+        return subprocess.run(shell.command(*args), check=False, **options).returncode
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        ("--help", 0),
+        ("lookup mm", 0),
+        ("table --ops abs", 0),
+        ("table --ops abs -o /dev/stdout", 0),
+        ("diff torch-2.13 torch-2.13", 0),
+        ("diff torch-2.13/cpu-float64-rules torch-2.13", 1),
+        ("diff torch-2.13 nothing", 2),
+    ],
+)
+def test_a_closed_pipe_changes_no_exit_status(shell, command, status):
+    assert status_when_nobody_reads(shell, *command.split()) == status
+
+
+def test_files_are_written_though_nobody_reads_the_output(shell):
+    ops = ("--db", "tests.fixtures.small_ops:OPS")
+    assert status_when_nobody_reads(shell, "explain", "leaky", "vmap,vmap_nested", *ops) == 0
+    assert len(list(shell.folder.glob("repro_leaky_*.py"))) == 2
+    flags = ("--checks", "vmap", "-n", 0, "--log", "/dev/stdout")
+    assert status_when_nobody_reads(shell, "update", *ops, *flags) == 0
+    assert "[leaky]" in next(shell.folder.glob("expected/*/*.txt")).read_text()
+
+
 def test_odd_names_get_a_script_each_and_reach_any_terminal(shell):
     (shell.folder / "odd.py").write_text(ODD_NAMES)
     done = shell.cli("explain", "*", "vmap", "--db", "odd:ODD", PYTHONIOENCODING="latin-1")

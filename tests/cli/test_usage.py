@@ -1,5 +1,9 @@
 import pytest
 
+from vmap_conformance import __version__
+from vmap_conformance.results.options import Options
+from vmap_conformance.results.store import Store
+
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
@@ -10,6 +14,7 @@ import pytest
         (("update", "--dtype", "float46"), "unknown dtype 'float46'; did you mean float64"),
         (("run", "--shard", "3/2"), "a shard is I/N"),
         (("run", "--timeout", "0"), "the timeout must be"),
+        (("run", "--compile-backend", "a b"), "'a b' is no backend"),
         (("run", "--resume"), "--resume needs"),
         (("run", "-n", "many"), "-n takes a number"),
         (("run", "--log", "no/such/log"), "cannot write no/such/log"),
@@ -28,6 +33,29 @@ def test_bad_input_is_one_line_and_touches_nothing(cli, tmp_path, arguments, mes
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
     assert list(tmp_path.iterdir()) == []
+
+
+def test_version(cli):
+    assert cli("--version") == (0, f"vmap-conformance, version {__version__}\n", "")
+
+
+@pytest.mark.parametrize("error", [KeyError(), BrokenPipeError(32, ""), EOFError(), SystemExit(0)])
+@pytest.mark.parametrize("command", ["run", "update", "table", "diff a b", "lookup mm", "findings"])
+def test_a_failure_of_the_harness_is_exit_3(cli, monkeypatch, command, error):
+    def fail(*args):
+        raise error
+
+    monkeypatch.setattr(Store, "locate", fail)
+    status, _, err = cli(*command.split())
+    assert (status, "a failure of the harness" in err) == (3, True)
+
+
+def test_run_refuses_a_file_of_another_compile_backend(cli, tmp_path):
+    path = tmp_path / "expected" / Options().target().path
+    path.parent.mkdir(parents=True)
+    path.write_text("format 3\ncompile-backend inductor\n[neg]\npass: compile_vmap\nend\n")
+    status, _, err = cli("run", "--ops", "neg", "--checks", "compile_vmap")
+    assert (status, "compile backend inductor, not aot_eager" in err) == (2, True)
 
 
 @pytest.mark.parametrize(

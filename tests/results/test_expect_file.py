@@ -1,3 +1,6 @@
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 from expecttest import assert_expected_inline
 from hypothesis import given, settings
@@ -6,9 +9,11 @@ from hypothesis import strategies as st
 from vmap_conformance.errors import UsageError
 from vmap_conformance.results import expect_file, stanzas
 from vmap_conformance.results.check_names import DEFAULT_CHECKS
-from vmap_conformance.results.result import Key, Status, Verdict
+from vmap_conformance.results.expect_file import ExpectFile
+from vmap_conformance.results.result import Key, Status, Verdict, by_op
 
-CLEAN = "format 1\n\n[histc]\nfallback aten::a.Tensor aten::b: vmap vmap_nested\npass: grad\n"
+BODY = "format 3\n\n[histc]\nfallback aten::a.Tensor aten::b: vmap vmap_nested\npass: grad\n"
+CLEAN = BODY + "end\n"
 VERDICTS = {
     Key("histc", "vmap"): Verdict(Status.FALLBACK, "aten::a.Tensor aten::b"),
     Key("histc", "vmap_nested"): Verdict(Status.FALLBACK, "aten::a.Tensor aten::b"),
@@ -24,14 +29,17 @@ def read(tmp_path, content):
 
 def test_rendering():
     assert_expected_inline(
-        expect_file.render(VERDICTS),
+        expect_file.render(ExpectFile(by_op(VERDICTS), compile_backend="aot_eager")),
         """\
 # Written by `vmap-conformance update`. Notes and links belong in notes.txt.
-format 1
+format 3
+compile-backend aot_eager
 
 [histc]
 fallback aten::a.Tensor aten::b: vmap vmap_nested
 pass: grad
+
+end
 """,
     )
 
@@ -48,7 +56,7 @@ pass: grad
         CLEAN.replace("\n", "  \n\n"),
         CLEAN.replace("\n", " # why\n# more\n"),
         CLEAN.rstrip(),
-        "FORMAT 1\n[ histc ]\nPass: GRAD\nFALLBACK ATEN::B aten::a.Tensor : vmap_nested VMAP\n",
+        "FORMAT 3\n[ histc ]\nPass: GRAD\nFALLBACK ATEN::B aten::a.Tensor : vmap_nested VMAP\nEND",
     ],
 )
 def test_files_as_people_save_them(tmp_path, content):
@@ -58,20 +66,31 @@ def test_files_as_people_save_them(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN + "<<<<<<< HEAD\n", ":6: unresolved merge conflict"),
-        (CLEAN + "[histc]\n", r":6: duplicate \[histc\], first on line 3"),
-        (CLEAN + "wrong values: grad\n", ":6: duplicate entry for grad"),
-        (CLEAN + "pas: jvp\n", ":6: unknown status 'pas'; did you mean pass"),
-        (CLEAN + "pass: jpv\n", ":6: unknown check 'jpv'; did you mean jvp"),
-        (CLEAN + "pass jvp\n", ":6: expected `status"),
-        (CLEAN.replace("format 1", "format 3"), ":1: format 3 is unknown"),
+        (BODY + "<<<<<<< HEAD\n", ":6: unresolved merge conflict"),
+        (BODY + "[histc]\n", r":6: duplicate \[histc\], first on line 3"),
+        (BODY + "wrong values: grad\nend", ":6: duplicate entry for grad"),
+        (BODY + "pas: jvp\nend", ":6: unknown status 'pas'; did you mean pass"),
+        (BODY + "pass: jpv\nend", ":6: unknown check 'jpv'; did you mean jvp"),
+        (BODY + "pass jvp\nend", ":6: expected `status"),
+        (CLEAN.replace("format 3", "format 4"), ":1: format 4 is unknown"),
+        (CLEAN.replace("\n\n", "\nbackend x\n"), r":2: expected an \[op\], or once each"),
+        (CLEAN + "[late]\npass: vmap\n", ":6: `end` must be the last line"),
+        (CLEAN + "format 3\n", ":7: a second `format` line"),
+        (BODY, ":5: the file is cut off here"),
         ("", ":1: not an expect file"),
-        (CLEAN.encode() + b"\xff", ":6: not UTF-8"),
+        (BODY.encode() + b"\xff", ":6: not UTF-8"),
     ],
 )
 def test_damage_is_named_with_its_line(tmp_path, content, message):
     with pytest.raises(UsageError, match=f"file.txt{message}"):
         read(tmp_path, content)
+
+
+def test_a_file_cut_at_any_byte_is_refused(tmp_path):
+    text = expect_file.render(ExpectFile({op: by_op(VERDICTS)["histc"] for op in ("a", "end")}))
+    for size in range(len(text.rstrip())):
+        with pytest.raises(UsageError, match=r"file\.txt:\d+: "):
+            read(tmp_path, text[:size])
 
 
 def test_size_limit(tmp_path):
@@ -95,8 +114,9 @@ verdicts = st.dictionaries(
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
-@given(verdicts)
-def test_round_trip(tmp_path_factory, verdicts):
-    text = expect_file.render(verdicts)
-    assert read(tmp_path_factory.getbasetemp(), text) == verdicts
-    assert expect_file.render(dict(reversed(verdicts.items()))) == text
+@given(verdicts, st.booleans(), st.booleans(), st.booleans(), st.sampled_from([None, "My_backend"]))
+def test_round_trip(verdicts, own_ops, is_partial, is_overlay, backend):
+    file = ExpectFile(by_op(verdicts), own_ops, is_partial, is_overlay, backend)
+    text = expect_file.render(file)
+    assert expect_file.parse(Path("file.txt"), text) == file
+    assert expect_file.render(replace(file, grid=by_op(dict(reversed(verdicts.items()))))) == text

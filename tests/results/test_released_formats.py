@@ -1,6 +1,9 @@
 """Files as each release wrote them. They must keep opening, whole."""
 
+import shutil
 from pathlib import Path
+
+import pytest
 
 from vmap_conformance.results import expect_file, run_log
 from vmap_conformance.results.target import Target
@@ -26,6 +29,19 @@ def test_expect_file_2():
     assert file.is_partial
     assert len(file.verdicts) == 26
     assert file.verdicts["histc", "vmap"] == ("fallback", "aten::histc")
+
+
+@pytest.mark.parametrize(("name", "is_partial"), [("expect-1.txt", False), ("expect-2.txt", True)])
+def test_update_migrates_a_file_and_loses_nothing(cli, tmp_path, name, is_partial):
+    path = tmp_path / "old" / Target("2.13").path
+    path.parent.mkdir(parents=True)
+    shutil.copy(RELEASED / name, path)
+    assert cli("update", RELEASED / "log-2.jsonl", "--expected", "old")[0] == 0
+    added = run_log.read(RELEASED / "log-2.jsonl").verdicts
+    file = expect_file.read(path)
+    assert file.verdicts == expect_file.read(RELEASED / name).verdicts | added
+    assert (file.is_partial, file.compile_backend) == (is_partial, "aot_eager")
+    assert "\nformat 3\n" in path.read_text()
 
 
 def test_run_log_2():

@@ -45,10 +45,21 @@ def test_another_encoding_is_named(tmp_path):
     ("old", "new", "message"),
     [
         ('"format": 2', '"format": 3', ":1: .*format 3 is unknown"),
-        ('"planned": 1', '"planned": null', ":1: .*'planned' cannot be None"),
+        ('"planned": 1', '"planned": null', ":1: .*no number in the 'planned' field"),
+        ('"planned": 1', '"planned": -1', r":1: .*Expected `int` >= 0 - at `\$.planned`"),
+        ('"imports": null', '"imports": "a"', r":1: .*got `str` - at `\$.imports`"),
+        ('"rules": false', '"rules": "no"', r":1: .*at `\$.target.rules`"),
+        ('"shard": null', '"shard": "3/2"', ":1: .*a shard is I/N"),
+        ('"aot_eager"', '"a\\n[b]"', r":1: .*at `\$.compile_backend`"),
+        ('"format": 2, ', "", ":1: .*no 'format' field"),
+        ('"check": "vmap", ', "", ":2: .*missing required field `check`"),
+        ('"vmap"', '"vamp"', ":2: .*unknown check 'vamp'"),
+        ('"excused": {}', '"excused": {"a": true}', r":2: .*got `bool` - at `\$.excused"),
+        ('{"op"', '[]\n{"op"', ":2: .*Expected `object`, got `array`"),
+        ('{"op"', "{op", ":2: .*it is not JSON"),
         ('"2.13"', '"../x"', ":1: .*is no target"),
         ('"pass"', '"fine"', ":2: .*'fine'"),
-        ('"op": "a"', '"op": 3', ":2: .*'op' cannot be 3"),
+        ('"op": "a"', '"op": 3', r":2: .*Expected `str`, got `int` - at `\$.op`"),
         ('"op": "a"', '"op": "a]\\n[b"', ":2: .*no name for an op"),
     ],
 )
@@ -118,13 +129,3 @@ def test_lines_of_another_log_are_refused(tmp_path, op, skipped, message):
     path.write_text(path.read_text() + "".join(other[skipped:]))
     with pytest.raises(UsageError, match=f"log:3: .*{message}"):
         run_log.read(path)
-
-
-def test_diff_tells_a_log_from_an_expect_file_by_its_content(tmp_path, cli):
-    write(tmp_path / "log.txt", "neg")
-    (tmp_path / "file.bak").write_text("format 1\n[neg]\nwrong: vmap\n")
-    status, out, _ = cli("diff", "log.txt", "file.bak")
-    assert (status, out) == (
-        1,
-        "Regressions (1)\n  neg vmap: pass -> wrong\n",
-    )

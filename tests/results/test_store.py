@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from vmap_conformance.errors import UsageError
-from vmap_conformance.results import run_log
+from vmap_conformance.results import expect_file, run_log
 from vmap_conformance.results.changes import Change, Kind
 from vmap_conformance.results.check_names import DEFAULT_CHECKS
 from vmap_conformance.results.result import Key, Result, Status, Verdict
@@ -18,10 +18,10 @@ STOCK = Target("2.13")
 RULES = Target("2.13", rules=True)
 
 
-def run_of(statuses, target=STOCK, checks=("vmap",), total_ops=99):
+def run_of(statuses, target=STOCK, checks=("vmap",), total_ops=99, **fields):
     results = [Result(op, c, "float64", Status(s)) for op, s in statuses.items() for c in checks]
     return Run(
-        Header(target, total_ops=total_ops, planned=len(results)),
+        Header(target, total_ops=total_ops, planned=len(results), **fields),
         {result.key: result for result in results},
     )
 
@@ -71,6 +71,18 @@ def test_a_whole_rules_file_holds_only_what_differs(tmp_path):
     assert statuses(store, RULES) == {"add": "pass", "mul": "pass"}
 
 
+def test_a_file_keeps_the_backend_of_its_compiled_results(store):
+    def backend_after(check, backend):
+        store.update(run_of({"add": "pass"}, checks=[check], compile_backend=backend))
+        return expect_file.read(store.folder / STOCK.path).compile_backend
+
+    assert backend_after("compile_vmap", "inductor") == "inductor"
+    assert backend_after("grad", "aot_eager") == "inductor"
+    for target in (STOCK, RULES):
+        with pytest.raises(UsageError, match="compile backend inductor, not aot_eager"):
+            store.update(run_of({"mul": "pass"}, target, ["compile_grad"]))
+
+
 def test_a_full_disk_loses_nothing(store, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -99,7 +111,7 @@ def test_a_file_is_partial_until_every_op_is_in_it(tmp_path):
     for op, is_partial in [("add", True), ("mul", False), ("add", False)]:
         store.update(run_of({op: "pass"}, checks=DEFAULT_CHECKS, total_ops=2))
         assert store.is_partial(STOCK) == is_partial
-    assert "format 1\n" in (tmp_path / STOCK.path).read_text()
+    assert "partial" not in (tmp_path / STOCK.path).read_text()
     store.update(run_of({"add": "pass"}, RULES, DEFAULT_CHECKS, total_ops=2))
     assert store.is_partial(RULES)
 

@@ -7,12 +7,13 @@ import pytest
 from vmap_conformance.results import run_log
 from vmap_conformance.results.options import Options
 from vmap_conformance.results.result import Result, Status
+from vmap_conformance.results.run_header import Plan
 
 SMALL = "tests.fixtures.small_ops:OPS"
 
 
 def finished_log(path, **flags):
-    header = Options(**flags).header().planning(["neg"], 1, 795)
+    header = Options(**flags).header().with_plan(Plan(["abs", "neg"], ["neg"], 1, {}))
     run_log.start(path, header, [Result("neg", "vmap", "float64", Status.PASS)])
     return path.read_text()
 
@@ -36,15 +37,42 @@ def test_only_the_same_run_resumes(cli, tmp_path, flags, difference):
     assert (tmp_path / "log").read_text() == before
 
 
-def test_a_log_of_format_1_resumes_within_its_selection(shell):
-    arguments = ("update", "--db", SMALL, "--checks", "vmap", "--log", "log", "--resume")
-    header = {"format": 1, "target": vars(Options().target()), "own_ops": True, "total_ops": 3}
-    kept = Result("sine", "vmap", "float64", Status.PASS, cases=12345).to_json()
-    (shell.folder / "log").write_text(f"{json.dumps(header)}\n{json.dumps(kept)}\n")
-    assert "it holds sine under vmap" in shell.cli(*arguments, "--ops", "leaky").stderr
-    assert shell.cli(*arguments, "--ops", "leaky,sine").returncode == 0
-    run = run_log.read(shell.folder / "log")
-    assert (run.header.planned, run.results["sine", "vmap"].cases) == (2, 12345)
+def test_a_log_of_format_1_does_not_resume(cli, tmp_path):
+    header = {"format": 1, "target": vars(Options().target()), "total_ops": 3}
+    (tmp_path / "log").write_text(f"{json.dumps(header)}\n")
+    status, _, err = cli("run", "--log", "log", "--resume")
+    assert (status, "cannot resume log: format 1" in err) == (2, True)
+
+
+MY_OPS = """\
+import torch
+
+
+def scaled(x):
+    from helper import SCALE
+
+    return SCALE * x
+
+
+OPS = [("scaled", scaled, lambda: (torch.rand(3),))]
+"""
+
+
+def test_a_log_resumes_only_while_the_code_is_the_same(shell):
+    for name, text in {"my_ops": MY_OPS, "helper": "SCALE = 2", "rule": ""}.items():
+        (shell.folder / f"{name}.py").write_text(text)
+    command = ("update", "--db", "my_ops:OPS", "--import", "rule.py", "--checks", "vmap")
+    command += ("--log", "log", "--resume")
+    assert shell.cli(*command, "-n", 0).returncode == 0
+    (shell.folder / "unrelated.py").write_text("")
+    assert shell.cli(*command, "-n", 1).returncode == 0
+
+    before = (shell.folder / "log").read_text()
+    (shell.folder / "helper.py").write_text("SCALE = 3.5")
+    (shell.folder / "rule.py").write_text("pass")
+    done = shell.cli(*command, "-n", 0)
+    assert (done.returncode, (shell.folder / "log").read_text()) == (2, before)
+    assert "the code of helper and rule has changed" in done.stderr
 
 
 @pytest.mark.parametrize("text", ["my only copy", '{"format": "csv"}', "[add]\npass: vmap\n"])

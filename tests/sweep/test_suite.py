@@ -57,6 +57,8 @@ def test_pytest_resumes_and_still_reports_every_test(shell, workers):
     assert len(log.read_text().splitlines()) == 7
     assert shell.python(*arguments, "--vmap-resume").returncode == 0  # with nothing left to run
     assert shell.python(*arguments, "--vmap-resume", "--vmap-seed=1").returncode == 2
+    (shell.folder / "test_mine.py").write_text(SUITE + "EDITED = True\n")
+    assert shell.python(*arguments, "--vmap-resume").returncode == 2
 
 
 def test_update_run_and_prune(shell):
@@ -106,6 +108,14 @@ def test_a_harness_fault_is_loud_and_never_recorded(shell):
     done = shell.cli("update", *SMALL, "--ops", "sine", "--checks", "vmap", "--import", "sabotage")
     assert (done.returncode, "in sine under vmap" in done.stderr) == (3, True)
     assert not (shell.folder / "expected").exists()
+
+
+@pytest.mark.parametrize("broken", ["require_runnable", "result"])
+def test_a_harness_fault_is_exit_3_under_pytest_too(shell, broken):
+    sabotage = f"from vmap_conformance.runner.sandbox import Sandbox\nSandbox.{broken} = None\n"
+    (shell.folder / "test_mine.py").write_text(SUITE + sabotage)
+    done = shell.python("-m", "pytest", QUICK)
+    assert (done.returncode, "a failure of the harness" in done.stdout) == (3, True)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from vmap_conformance.errors import HarnessError, UsageError
 from vmap_conformance.knowledge.names import shipped_index
 from vmap_conformance.knowledge.selection import select_ops
-from vmap_conformance.results.atomic import require_writable, writing
+from vmap_conformance.results.atomic import require_writable
 from vmap_conformance.results.options import Options
 from vmap_conformance.sweep.controller import Controller
 from vmap_conformance.sweep.flags import FLAGS
@@ -54,8 +53,7 @@ def sweep(
         os.environ.pop(name, None)
     reporter = _Reporter(controller)
     try:
-        with writing(junitxml) if junitxml else nullcontext():
-            status = pytest.main(args, plugins=[reporter])
+        status = pytest.main(args, plugins=[reporter])
     finally:
         for line in controller.summary():
             click.echo(line)

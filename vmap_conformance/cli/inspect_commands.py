@@ -120,6 +120,3 @@ def audit(script: str, args: Sequence[str], verify: bool, is_module: bool) -> in
         status = run_program(script, args, is_module)
     click.echo(findings)
     return status or int(bool(findings.disagreements))
-
-
-ALL = [explain, coverage, audit]

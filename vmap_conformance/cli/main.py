@@ -6,11 +6,17 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import Any, TextIO
 
 import click
 
-from vmap_conformance.cli import inspect_commands, name_commands, report_commands, sweep_commands
+from vmap_conformance.cli.diff_command import diff
+from vmap_conformance.cli.inspect_commands import audit, coverage, explain
+from vmap_conformance.cli.name_commands import findings, index, lookup
+from vmap_conformance.cli.sweep_commands import run, update
+from vmap_conformance.cli.table_command import table
 from vmap_conformance.errors import HarnessError, UsageError
+from vmap_conformance.results.pipes import open_pipe
 from vmap_conformance.text import printable
 from vmap_conformance.version import __version__
 
@@ -18,8 +24,18 @@ _INTERRUPTED = 130
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (BrokenPipeError, EOFError, SystemExit) as error:
+            # Left to click, each would end with a status that reads as a verdict, or as Ctrl-C.
+            raise RuntimeError("the command did not finish") from error
+
+
 @click.group(
-    commands=[*name_commands.ALL, *sweep_commands.ALL, *report_commands.ALL, *inspect_commands.ALL],
+    cls=_Group,
+    commands=[lookup, findings, index, run, update, table, diff, explain, coverage, audit],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="vmap-conformance")
@@ -31,6 +47,9 @@ def cli() -> None:
 
 
 def main(args: Sequence[str] | None = None) -> int:
+    if (sys.stdout, sys.stderr) == (sys.__stdout__, sys.__stderr__):  # not a caller's own streams
+        sys.stdout = _surviving_its_reader(sys.stdout)
+        sys.stderr = _surviving_its_reader(sys.stderr)
     if isinstance(sys.stdout, io.TextIOWrapper):  # an op's name may be beyond the terminal
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -51,6 +70,20 @@ def main(args: Sequence[str] | None = None) -> int:
         return _fail(
             f"a failure of the harness:\n{traceback.format_exc()}", HarnessError.exit_status
         )
+
+
+def _surviving_its_reader(stream: TextIO) -> TextIO:
+    """With `| head`, a command must still write its files and give its own exit status."""
+    if not isinstance(stream, io.TextIOWrapper) or stream.isatty():
+        return stream
+    stream.flush()
+    return open_pipe(
+        stream.fileno(),
+        closefd=False,
+        encoding=stream.encoding,
+        errors=stream.errors,
+        line_buffering=stream.line_buffering or stream.write_through,
+    )
 
 
 def _discard_output() -> None:

@@ -100,6 +100,3 @@ def index(ops: str | None, output: Path) -> None:
     to_run = [op for op in session.catalog if op in chosen or op not in earlier]
     made = build_index(session, to_run, earlier, lambda text: click.echo(text, err=True))
     write_atomically(output, made.to_json())
-
-
-ALL = [lookup, findings, index]

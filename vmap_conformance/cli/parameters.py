@@ -1,7 +1,6 @@
 """Parameters that several commands share."""
 
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,15 +36,12 @@ def deliver(text: str, output: Path | None, into: Path | None) -> None:
     elif output:
         write_atomically(output, text)
     else:
-        data = memoryview(text.encode())
-        while data:  # an unbuffered stream may take a part, and say nothing
-            data = data[sys.stdout.buffer.write(data) :]
-        sys.stdout.buffer.flush()
+        click.echo(text.encode(), nl=False)
 
 
-def merged_logs(paths: Sequence[Path], partial: bool) -> run_log.Run:
-    run = run_log.merge(paths, partial)
-    if run.header.planned is None and not run.is_full_sweep:
+def merged_logs(runs: Mapping[Path, run_log.Run], partial: bool) -> run_log.Run:
+    run = run_log.merge_runs(runs, partial)
+    if run.header.format == 1 and not run.is_full_sweep:
         click.echo("A run log of format 1 does not say whether its run finished.", err=True)
     return run
 

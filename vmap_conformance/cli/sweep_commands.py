@@ -78,7 +78,7 @@ def _update_from_logs(logs: Sequence[Path], options: Options, dry_run: bool, par
         raise UsageError(
             "run logs carry their own target; give only --ops, --reaching, --checks or --expected"
         )
-    whole = merged_logs(logs, partial)
+    whole = merged_logs({path: run_log.read(path) for path in logs}, partial)
     logged = sorted({key.op for key in whole.results})
     ops = set(select_ops(logged, options.ops, options.reaching, whole.header.own_ops))
     checks = set(select_checks(options.checks, [key.check for key in whole.results]))
@@ -91,6 +91,3 @@ def _update_from_logs(logs: Sequence[Path], options: Options, dry_run: bool, par
         click.echo(line)
     click.echo(terminal.update_ending(store.folder / whole.header.target.path, changes, dry_run))
     return 0
-
-
-ALL = [run, update]

@@ -12,6 +12,7 @@ from vmap_conformance.errors import UsageError, one_line, unknown
 from vmap_conformance.ops.op import Op
 from vmap_conformance.ops.opinfo import from_opinfo
 from vmap_conformance.ops.user import from_entry, from_own_opinfo
+from vmap_conformance.results.options import module_name
 from vmap_conformance.results.result import is_op_name
 
 # Makes the op for a device and a dtype's name.
@@ -56,16 +57,16 @@ def import_users_module(name: str) -> Any:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
-        return import_module(name.removesuffix(".py").replace("/", "."))
+        return import_module(module_name(name))
     except Exception as error:
         raise UsageError(f"cannot import {name}: {one_line(error)}") from None
 
 
 def import_users_object(reference: str) -> Any:
-    module_name, _, attribute = reference.partition(":")
+    name, _, attribute = reference.partition(":")
     if not attribute:
         raise UsageError(f"--db takes module:attribute, not {reference!r}")
-    module = import_users_module(module_name)
+    module = import_users_module(name)
     if not hasattr(module, attribute):
-        raise unknown(f"attribute of {module_name}", attribute, dir(module))
+        raise unknown(f"attribute of {name}", attribute, dir(module))
     return getattr(module, attribute)

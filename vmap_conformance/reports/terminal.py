@@ -1,7 +1,7 @@
 """Plain lines for the terminal."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from vmap_conformance.results.changes import Change, grouped
@@ -40,7 +40,9 @@ def changes(found: Sequence[Change], results: Mapping[Key, Result]) -> Iterator[
                 yield from (f"      {line}" for line in evidence(result))
 
 
-def counts(statuses: Counter[Status], ops: int) -> str:
+def counts(results: Collection[Result]) -> str:
+    statuses = Counter(result.status for result in results)
+    ops = len({result.op for result in results})
     parts = ", ".join(f"{statuses[status]} {status}" for status in Status if statuses[status])
     return f"{plural(statuses.total(), 'result')} of {plural(ops, 'op')}: {parts}"
 

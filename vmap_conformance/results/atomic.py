@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from vmap_conformance.errors import UsageError
+from vmap_conformance.results.pipes import open_pipe
 
 _DESCRIPTOR = re.compile(r"/dev/(stdout|stderr)|/(?:dev|proc/self)/fd/(\d+)")
 _STANDARD = {"stdout": 1, "stderr": 2}
@@ -19,8 +20,6 @@ def writing(what: object) -> Iterator[None]:
     """Turns an OSError into a UsageError that names the file."""
     try:
         yield
-    except BrokenPipeError:
-        raise
     except OSError as error:
         raise UsageError(f"cannot write {what}: {error.strerror}") from None
 
@@ -30,9 +29,9 @@ def open_stream(path: Path) -> TextIO | None:
     with writing(path):
         if named := _DESCRIPTOR.fullmatch(str(path)):
             descriptor = _STANDARD.get(named[1]) or int(named[2])
-            return open(os.dup(descriptor), "w", encoding="utf-8", newline="")
+            return open_pipe(os.dup(descriptor), encoding="utf-8", newline="")
         if path.exists() and not path.is_file():
-            return path.open("w", encoding="utf-8", newline="")
+            return open_pipe(path, encoding="utf-8", newline="")
     return None
 
 

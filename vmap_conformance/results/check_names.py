@@ -55,6 +55,11 @@ def steps_of(name: str) -> tuple[str, ...]:
     return steps
 
 
+def compiles(name: str) -> bool:
+    """Whether the check has a `compile` step, so that its results depend on the backend."""
+    return "compile" in name.split("_")
+
+
 def _why_impossible(steps: Sequence[str]) -> str:
     if len(steps) > MAX_DEPTH:
         return f"it has {len(steps)} steps, and the limit is {MAX_DEPTH}"

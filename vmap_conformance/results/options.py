@@ -48,6 +48,8 @@ class Options:
             raise unknown("api", self.api, APIS)
         if not re.fullmatch(r"\w+(:\d+)?", self.device):
             raise UsageError(f"{self.device!r} is no device; give one such as cpu or cuda:0")
+        if self.compile_backend.split() != [self.compile_backend]:
+            raise UsageError(f"{self.compile_backend!r} is no backend; give one such as inductor")
         if not 0 < self.timeout <= 1e6:
             raise UsageError(f"the timeout must be 0 to 1e6 seconds, not {self.timeout:g}")
         if self.resume and not self.log:
@@ -91,6 +93,11 @@ class Options:
                 flag = prefix + field.name.replace("_", "-")
                 words += [flag, *([] if value is True else [str(value)])]
         return "".join(f" {shlex.quote(word)}" for word in words)
+
+
+def module_name(given: str) -> str:
+    """`--import` and `--db` take `pkg/ops.py` as well as `pkg.ops`."""
+    return given.removesuffix(".py").replace("/", ".")
 
 
 def _in_any_order(patterns: str | None) -> str:

@@ -4,9 +4,13 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from vmap_conformance.results.check_names import DEFAULT_CHECKS, in_order, require_check
+import msgspec
+
+from vmap_conformance.results.check_names import DEFAULT_CHECKS, in_order
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Status(StrEnum):
@@ -73,6 +77,13 @@ def flattened(grid: Grid) -> Verdicts:
     return {Key(op, check): verdict for op, row in grid.items() for check, verdict in row.items()}
 
 
+def by_op(verdicts: Verdicts) -> Grid:
+    grid: Grid = {}
+    for (op, check), verdict in verdicts.items():
+        grid.setdefault(op, {})[check] = verdict
+    return grid
+
+
 def shared_checks(keys: Collection[Key]) -> list[str]:
     """The checks under which every one of these ops has a result."""
     ops, counts = {key.op for key in keys}, Counter(key.check for key in keys)
@@ -92,21 +103,23 @@ def is_op_name(name: object) -> bool:
 
 @dataclass(frozen=True)
 class Result:
+    """One line of a run log, and the schema by which msgspec reads it."""
+
     op: str
     check: str
     dtype: str
     status: Status
     reason: str = ""  # stable codes, sorted and separated by spaces
-    cases: int = 0  # comparisons made
-    trivial: int = 0  # those of them that compared only empty or constant data
-    same_lanes: int = 0  # those of them whose lanes could not be made to differ
-    left_out: int = 0  # samples over the size limit
+    cases: Count = 0  # comparisons made
+    trivial: Count = 0  # those of them that compared only empty or constant data
+    same_lanes: Count = 0  # those of them whose lanes could not be made to differ
+    left_out: Count = 0  # samples over the size limit
     case: str = ""  # the first case that earned the status
     detail: str = ""  # what happened in that case
     seconds: float = 0.0
     sample: str = ""  # the key of that case's sample, by which it can be pinned
     # By code, the cases in which a difference was excused or an oracle was missing.
-    excused: dict[str, int] = field(default_factory=dict)
+    excused: dict[str, Count] = field(default_factory=dict)
 
     @property
     def key(self) -> Key:
@@ -117,23 +130,5 @@ class Result:
         return Verdict(self.status, self.reason)
 
     def to_json(self) -> dict[str, Any]:
-        # xdist can send only exact builtin types.
-        return {**vars(self), "status": self.status.value}
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Result":
-        known = {k: v for k, v in fields.items() if k in cls.__annotations__}
-        for name, value in known.items():
-            kind = {Status: str, float: int | float, dict[str, int]: dict}.get(
-                cls.__annotations__[name]
-            )
-            if not isinstance(value, kind or cls.__annotations__[name]):
-                raise ValueError(f"{name!r} cannot be {value!r}")
-        if not is_op_name(fields["op"]):
-            raise ValueError(f"{fields['op']!r} is no name for an op")
-        if not fields["reason"].isprintable():
-            raise ValueError(f"{fields['reason']!r} is no reason")
-        if any(type(count) is not int for count in known.get("excused", {}).values()):
-            raise ValueError(f"'excused' cannot be {known['excused']!r}")
-        require_check(fields["check"])
-        return cls(**{**known, "status": Status(fields["status"])})
+        """In builtin types, which JSON and xdist can both carry."""
+        return msgspec.to_builtins(self)

@@ -1,16 +1,19 @@
 """The run log: JSON Lines, a header and then one line per result."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from vmap_conformance.errors import UsageError
 from vmap_conformance.results.atomic import write_atomically, writing
-from vmap_conformance.results.result import Key, Result, Verdicts, has_default_checks
-from vmap_conformance.results.run_header import CONDITIONS, SELECTION, Header, parse_shard
+from vmap_conformance.results.check_names import require_check
+from vmap_conformance.results.result import Key, Result, Verdicts, has_default_checks, is_op_name
+from vmap_conformance.results.run_header import CONDITIONS, FORMAT, SELECTION, Header, parse_shard
 from vmap_conformance.results.stanzas import read_text
 
 MAX_BYTES = 256 * 2**20
@@ -42,7 +45,11 @@ class Run:
 
 
 def as_lines(*records: Header | Result) -> str:
-    return "".join(json.dumps(record.to_json()) + "\n" for record in records)
+    def fields(record: Header | Result) -> dict[str, Any]:
+        first = {"format": record.format} if isinstance(record, Header) else {}
+        return first | msgspec.to_builtins(record)
+
+    return "".join(json.dumps(fields(record)) + "\n" for record in records)
 
 
 def start(path: Path, header: Header, results: Iterable[Result] = ()) -> None:
@@ -54,47 +61,68 @@ def append(path: Path, result: Result) -> None:
         file.write(as_lines(result))
 
 
-def seems_a_log(path: Path) -> bool:
-    """Rather than an expect file, whatever its name."""
-    return read_text(path, MAX_BYTES).lstrip().startswith("{")
+def seems_a_log(text: str) -> bool:
+    """Tells a run log from an expect file."""
+    return text.lstrip().startswith("{")
 
 
 def read(path: Path) -> Run:
-    return _parse(path, read_text(path, MAX_BYTES))
+    return parse(path, read_text(path, MAX_BYTES))
 
 
 def read_if_begun(path: Path) -> Run | None:
     """None if there is no file, or not even its header was written. Any other file is refused."""
     text = read_text(path, MAX_BYTES) if path.is_file() else ""
     has_no_header = "\n" not in text and _START.startswith(text[: len(_START)])
-    return None if has_no_header and not _is_json(text) else _parse(path, text)
+    return None if has_no_header and not _is_json(text) else parse(path, text)
 
 
-def _parse(path: Path, text: str) -> Run:
-    """A last line that was cut short, as by a kill, is passed over."""
+def parse(path: Path, text: str) -> Run:
+    """A last line that was cut short, as by a kill, is ignored."""
     lines = text.split("\n")
     header, results = None, dict[Key, Result]()
     for number, line in enumerate(lines, start=1):
         if not line.strip() or (number == len(lines) and not _is_json(line)):
             continue
         try:
+            fields = msgspec.convert(json.loads(line), dict[str, Any])
             if header is None:
-                header = Header.from_json(json.loads(line))
+                header = _header(fields)
             else:
-                _add_result(results, header, json.loads(line))
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            cause = f"no {error} field" if isinstance(error, KeyError) else error
-            cause = "it is not JSON" if isinstance(error, json.JSONDecodeError) else cause
+                _add_result(results, header, fields)
+        except (ValueError, msgspec.ValidationError, RecursionError) as error:
+            cause = error if _is_json(line) else "it is not JSON"
             raise UsageError(f"{path}:{number}: not a line of a run log: {cause}") from None
     if header is None:
         raise UsageError(f"{path}:1: not a run log: it has no header")
     return Run(header, results)
 
 
+def _header(fields: dict[str, Any]) -> Header:
+    # The format comes first, since a newer one may have any fields.
+    if "format" not in fields:
+        raise ValueError("no 'format' field")
+    if fields["format"] not in range(1, FORMAT + 1):
+        raise ValueError(
+            f"format {fields['format']!r:.20} is unknown to this vmap-conformance, which reads "
+            f"formats up to {FORMAT}; a newer format needs a newer version"
+        )
+    header = msgspec.convert(fields, Header)
+    if header.planned is None and header.format > 1:
+        raise ValueError("no number in the 'planned' field")
+    return header
+
+
 def _add_result(results: dict[Key, Result], header: Header, fields: dict[str, Any]) -> None:
     if "format" in fields:
         raise ValueError("it is a second header; give the logs as separate files")
-    result = Result.from_json(fields)
+    result = msgspec.convert(fields, Result)
+    # These three are copied into expect files, which must stay readable.
+    require_check(result.check)
+    if not is_op_name(result.op):
+        raise ValueError(f"{result.op!r} is no name for an op")
+    if not result.reason.isprintable():
+        raise ValueError(f"{result.reason!r} is no reason")
     earlier = results.get(result.key, result)
     if header.planned is not None and not earlier.verdict.same_as(result.verdict):
         raise ValueError(f"an earlier line has another result for {result.op} {result.check}")
@@ -103,9 +131,12 @@ def _add_result(results: dict[Key, Result], header: Header, fields: dict[str, An
     results[result.key] = result
 
 
-def merge(paths: Sequence[Path], partial: bool = False) -> Run:
+def merge(paths: Iterable[Path], partial: bool = False) -> Run:
     """The logs of one sweep, or of all its shards, as one run. `partial` accepts a part of it."""
-    runs = {path: read(path) for path in paths}
+    return merge_runs({path: read(path) for path in paths}, partial)
+
+
+def merge_runs(runs: Mapping[Path, Run], partial: bool) -> Run:
     for pair in combinations(runs, 2):
         _require_one_sweep(*pair, *(runs[path].header for path in pair))
     results: dict[Key, Result] = {}
@@ -121,7 +152,7 @@ def merge(paths: Sequence[Path], partial: bool = False) -> Run:
 
 def _require_one_sweep(path: Path, other_path: Path, header: Header, other: Header) -> None:
     names = [*CONDITIONS]
-    if 0 in (header.planned, other.planned):  # an empty shard met no list of ops
+    if 0 in (header.planned, other.planned):  # an empty shard does not know its list of ops
         names.remove("own_ops")
     elif header.shard and other.shard:
         names.append("total_ops")
@@ -139,7 +170,7 @@ def _require_one_sweep(path: Path, other_path: Path, header: Header, other: Head
         )
 
 
-def _gaps(runs: dict[Path, Run]) -> Iterator[str]:
+def _gaps(runs: Mapping[Path, Run]) -> Iterator[str]:
     for path, run in runs.items():
         if run.is_cut_short:
             yield f"{path} is partial: it has {len(run.results)} of {run.header.planned} results"

@@ -22,10 +22,15 @@ class Line(NamedTuple):
 
 
 def read_lines(path: Path, trailing_comments: bool = True) -> Iterator[Line]:
-    """Every entry of the file, with its white space folded."""
+    return split_lines(path, read_text(path), trailing_comments)
+
+
+def split_lines(path: Path, content: str, trailing_comments: bool = True) -> Iterator[Line]:
+    """Every entry, with its white space folded. `path` is for error messages."""
+    _require_size(path, len(content), MAX_BYTES)
     heading = None
     headings: dict[str, int] = {}
-    for number, raw in enumerate(read_text(path).split("\n"), start=1):
+    for number, raw in enumerate(content.split("\n"), start=1):
         if trailing_comments or raw.lstrip().startswith("["):
             raw = raw.partition(" #")[0]
         text = " ".join(raw.split())
@@ -50,8 +55,7 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
             data = file.read(max_bytes + 1)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > max_bytes:
-        raise UsageError(f"{path}: larger than the limit of {max_bytes // 2**20} MiB")
+    _require_size(path, len(data), max_bytes)
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
@@ -59,3 +63,8 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
         number = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}:{number}: not UTF-8 text") from None
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\t", " ")
+
+
+def _require_size(path: Path, size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise UsageError(f"{path}: larger than the limit of {max_bytes // 2**20} MiB")

@@ -1,6 +1,6 @@
 """A folder of expect files: finding, reading and updating them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -10,8 +10,9 @@ from vmap_conformance.errors import UsageError
 from vmap_conformance.results import expect_file
 from vmap_conformance.results.atomic import write_atomically, writing
 from vmap_conformance.results.changes import Change, changes_between
+from vmap_conformance.results.check_names import compiles
 from vmap_conformance.results.expect_file import ExpectFile
-from vmap_conformance.results.result import Grid, Verdicts, flattened, has_default_checks
+from vmap_conformance.results.result import Grid, Verdicts, by_op, flattened, has_default_checks
 from vmap_conformance.results.run_log import Run
 from vmap_conformance.results.target import Target
 
@@ -105,6 +106,16 @@ class Store:
         if path.exists() and expect_file.read(path).own_ops != self.own_ops:
             raise UsageError(f"{path} records another list of ops; give --expected DIR")
 
+    def require_backend(self, target: Target, checks: Iterable[str], backend: str) -> None:
+        """Results of two compile backends are neither compared nor kept in one file."""
+        for each in dict.fromkeys([target, target.stock]) if any(map(compiles, checks)) else ():
+            file = self._read_file(each)
+            if file and file.has_compiled_results and file.compile_backend not in (None, backend):
+                raise UsageError(
+                    f"{each} was recorded with the compile backend {file.compile_backend}, not "
+                    f"{backend}; give each backend its own folder, with --expected DIR"
+                )
+
     def update(self, run: Run, dry_run: bool = False) -> list[Change]:
         """Records the run's verdicts. After a complete run, also drops ops that no longer exist."""
         target, observed = run.header.target, run.verdicts
@@ -112,7 +123,10 @@ class Store:
         self.require_updatable(target)
         path = self.folder / target.path
         with nullcontext() if dry_run else _locked(path):
-            recorded = self.read(target) if self._read_file(target) else {}
+            backend = run.header.compile_backend
+            self.require_backend(target, {key.check for key in observed}, backend)
+            old = self._read_file(target)
+            recorded = self.read(target) if old else {}
             before = expect_file.respelled(recorded, ops)
             after = before | observed
             if run.is_full_sweep:
@@ -120,7 +134,12 @@ class Store:
             is_partial = self.is_partial(target) and not _is_whole(after, run.header.total_ops)
             stock = self.read(target.stock) if target.rules and not is_partial else {}
             own = {k: v for k, v in after.items() if not v.same_as(stock.get(k))}
-            text = expect_file.render(own, self.own_ops, is_partial)
+            # Compiled results that were not run again keep their backend, even an unknown one.
+            is_kept = any(compiles(key.check) for key in own.keys() - observed.keys())
+            new_backend = old.compile_backend if old and is_kept else backend
+            text = expect_file.render(
+                ExpectFile(by_op(own), self.own_ops, is_partial, bool(stock), new_backend)
+            )
             if not (dry_run or (path.exists() and path.read_bytes() == text.encode())):
                 write_atomically(path, text)
         return changes_between(before or stock, after)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pytest
 
 from vmap_conformance.errors import HarnessError, UsageError, from_record
@@ -13,6 +14,7 @@ from vmap_conformance.results.atomic import require_writable
 from vmap_conformance.results.changes import Change
 from vmap_conformance.results.options import Options
 from vmap_conformance.results.result import Key, Result, Status
+from vmap_conformance.results.run_header import Plan
 from vmap_conformance.results.store import Store
 from vmap_conformance.sweep.comparison import Comparison
 from vmap_conformance.sweep.log_writer import LogWriter
@@ -56,7 +58,7 @@ class Controller:
         message: dict[str, Any] = report.vmap_conformance
         comparison = self.comparison(message["suite"], message["expected"])
         if "plan" in message:
-            comparison.begin(**message["plan"])
+            comparison.begin(Plan(**message["plan"]))
         if "failure" in message:
             self.add_failure(message["failure"])
             report.outcome, report.longrepr = "failed", message["failure"]["cause"]
@@ -64,9 +66,9 @@ class Controller:
         if "done" in message:
             result = comparison.results[Key(*message["done"])]
         else:
-            result = Result.from_json(message["result"])
+            result = msgspec.convert(message["result"], Result)
             comparison.record(result)
-        expected = comparison.expected(result.key)
+        expected = comparison.expected.get(result.key)
         if not (self.accept or result.verdict.same_as(expected)):
             command = self._accept_command(result.key, message["suite"] and report.nodeid)
             report.outcome = "failed"
@@ -95,7 +97,7 @@ class Controller:
         is_sound = not (self.failures or self.is_interrupted)
         try:
             if is_sound and self.options.shard and pytest_status == _NO_TESTS:
-                self.comparison().begin([], 0, 0)
+                self.comparison().begin(Plan([], [], 0, {}))
             for suite, comparison in self._comparisons.items():
                 if not self.accept:
                     self._changes[suite] = comparison.differences()
@@ -113,20 +115,22 @@ class Controller:
 
     def summary(self) -> Iterator[str]:
         for suite, comparison in self._comparisons.items():
-            if not comparison.results:
-                continue
-            changes = self._changes.get(suite)
-            yield from terminal.changes(changes or [], comparison.results)
-            yield terminal.counts(comparison.counts(), len({key.op for key in comparison.results}))
-            if comparison.compared_with != comparison.target:
-                yield f"No expect file for {comparison.target}: compared with {comparison.compared_with}."
-            if comparison.run.is_cut_short:
-                yield f"Cut short after {len(comparison.results)} of {comparison.header.planned} results."
-            if self.accept:
-                path = comparison.store.folder / comparison.target.path
-                yield terminal.update_ending(path, changes, self.dry_run)
-            elif changes:
-                accept = "EXPECTTEST_ACCEPT=1 pytest ..." if suite else self._accept_command()
-                yield f"{len(changes)} not as expected. To accept: {accept}"
-            elif not (self.failures or self.is_interrupted or comparison.run.is_cut_short):
-                yield f"All as expected for {comparison.compared_with}."
+            if comparison.results:
+                yield from self._summary_of(suite, comparison)
+
+    def _summary_of(self, suite: str, comparison: Comparison) -> Iterator[str]:
+        run, target, changes = comparison.run, comparison.target, self._changes.get(suite)
+        yield from terminal.changes(changes or [], run.results)
+        yield terminal.counts(run.results.values())
+        if comparison.compared_with != target:
+            yield f"No expect file for {target}: compared with {comparison.compared_with}."
+        if run.is_cut_short:
+            yield f"Cut short after {len(run.results)} of {run.header.planned} results."
+        if self.accept:
+            path = comparison.store.folder / target.path
+            yield terminal.update_ending(path, changes, self.dry_run)
+        elif changes:
+            accept = "EXPECTTEST_ACCEPT=1 pytest ..." if suite else self._accept_command()
+            yield f"{len(changes)} not as expected. To accept: {accept}"
+        elif not (self.failures or self.is_interrupted or run.is_cut_short):
+            yield f"All as expected for {comparison.compared_with}."

@@ -2,27 +2,32 @@
 
 import os
 import runpy
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from vmap_conformance.errors import HarnessError, UsageError, as_record
+from vmap_conformance.errors import UsageError, as_record
 from vmap_conformance.knowledge.selection import select_ops
-from vmap_conformance.results.options import Options
+from vmap_conformance.results.options import Options, module_name
 from vmap_conformance.results.result import Key, Verdicts
-from vmap_conformance.results.run_header import parse_shard
+from vmap_conformance.results.run_header import Plan, parse_shard
 from vmap_conformance.results.store import Store
 from vmap_conformance.runner.gc_freeze import loading_for_good, thaw
 from vmap_conformance.runner.lifetime import die_with_parent
 from vmap_conformance.sweep import costs, worker_input
 from vmap_conformance.sweep.stash import MESSAGE, controller_of, options_of
 from vmap_conformance.sweep.suite import Suite
+from vmap_conformance.sweep.user_code import code_hashes
 
 with loading_for_good():  # these import torch
+    import torch
+
     from vmap_conformance.runner.sandbox import Sandbox
     from vmap_conformance.runner.session import Session
 
@@ -37,29 +42,44 @@ class SuiteCollector(pytest.Collector):
     def collect(self) -> list["ConformanceTest"]:
         try:
             return list(self._tests())
-        except (UsageError, HarnessError) as error:
-            self.stash[MESSAGE] = {"failure": as_record(error)}
-            raise self.CollectError(f"vmap-conformance: {error}") from None
+        except (Exception, SystemExit) as error:  # the controller gives it its exit status
+            failure = as_record(error)
+            self.stash[MESSAGE] = {"failure": failure}
+            raise self.CollectError(f"vmap-conformance: {failure['cause']}") from None
 
     def _tests(self) -> Iterator["ConformanceTest"]:
         options, self.done = options_of(self.config), self._already_done()
         own_ops = self.suite.ops
         self.config.add_cleanup(thaw)
+        loaded_before = set(sys.modules)
         with loading_for_good():
             session = Session(options, None if own_ops is None else lambda: own_ops)
-            self._total_ops = len(session.catalog)
+            self._all_ops = list(session.catalog)
+        self._code = self._code_hashes(options, sys.modules.keys() - loaded_before)
         self.description = self._describe(options)
         reload = None if own_ops is None else partial(_ops_in_file, self.path, self.name)
         self.sandbox = Sandbox(session, partial(Session, options, reload), self._recorded(options))
         self.config.add_cleanup(self.sandbox.close)
         is_own = own_ops is not None or bool(options.db)
-        ops = select_ops(list(session.catalog), options.ops, options.reaching, is_own)
+        ops = select_ops(self._all_ops, options.ops, options.reaching, is_own)
         if options.shard:
             ops = costs.shard(ops, *parse_shard(options.shard))
         checks = options.selected_checks()
         self.sandbox.require_runnable(checks)
         for key in (Key(op, check) for op in costs.in_running_order(ops) for check in checks):
             yield ConformanceTest.from_parent(self, name=f"{key.op}-{key.check}", key=key)
+
+    def _code_hashes(self, options: Options, loaded: set[str]) -> dict[str, str]:
+        if not options.log:
+            return {}
+        named = [*options.imports, *(["batch_rules"] if options.rules else [])]
+        if self.suite.ops is not None:
+            named.append(self.getparent(pytest.Module).obj.__name__)  # type: ignore[union-attr]
+        elif options.db:
+            named.append(options.db.partition(":")[0])
+        return code_hashes(
+            [module_name(name) for name in named], loaded, torch.ops.loaded_libraries
+        )
 
     def _recorded(self, options: Options) -> Verdicts:
         """Saves rerunning known faults. A remote worker may lack the file, and is then slower."""
@@ -92,8 +112,8 @@ class SuiteCollector(pytest.Collector):
         tests = (item for item in self.session.items if isinstance(item, ConformanceTest))
         keys = {test.key for test in tests if test.parent.nodeid == self.nodeid}
         ops = list({key.op for key in keys})
-        plan = {"ops": ops, "results": len(keys), "total_ops": self._total_ops}
-        return {**self.description, "plan": plan}
+        plan = Plan(self._all_ops, ops, len(keys), self._code)
+        return {**self.description, "plan": asdict(plan)}
 
     def teardown(self) -> None:
         if self.sandbox:
@@ -120,7 +140,7 @@ class ConformanceTest(pytest.Item):
             return
         try:
             message["result"] = self.parent.sandbox.result(*self.key).to_json()
-        except (UsageError, HarnessError) as error:
+        except Exception as error:  # as a failed test it would read as a difference
             message["failure"] = as_record(error)
 
     def reportinfo(self) -> tuple[Path, int, str]:

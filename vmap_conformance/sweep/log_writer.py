@@ -8,6 +8,7 @@ from vmap_conformance.results.atomic import open_stream, require_writable, writi
 from vmap_conformance.results.options import Options
 from vmap_conformance.results.result import Key, Result
 from vmap_conformance.results.run_header import CONDITIONS, SELECTION, Header
+from vmap_conformance.text import listed
 
 
 class LogWriter:
@@ -34,10 +35,7 @@ class LogWriter:
 
     def start(self, header: Header) -> None:
         self._require_the_same_run(header, "own_ops", "selected_ops", "planned")
-        for key in self.kept:  # a log of format 1 has only these to tell by
-            if not header.selects(key):
-                held = f"it holds {key.op} under {key.check}"
-                raise self._refusal(f"{held}, which this run does not select")
+        self._require_the_same_code(header.code or {})
         if not self._has_streamed(header):
             run_log.start(self._path, header, self.kept.values())
 
@@ -55,10 +53,19 @@ class LogWriter:
         if self._resumed is None:
             return
         earlier = self._resumed.header
+        if earlier.format == 1:
+            raise self._refusal("format 1 does not say what its run selected")
         if differences := earlier.differences(header, ["shard", *sorted(names)]):
             raise self._refusal(f"it differs from this run in {differences}")
-        if earlier.imports is None and header.imports:
-            raise self._refusal("format 1 does not say whether it ran with these imports")
+
+    def _require_the_same_code(self, code: dict[str, str]) -> None:
+        if self._resumed is None:
+            return
+        earlier = self._resumed.header.code
+        if earlier is None and code:
+            raise self._refusal("it does not record the code that it ran")
+        if changed := sorted({name for name, _ in code.items() ^ (earlier or {}).items()}):
+            raise self._refusal(f"the code of {listed(changed, at_most=5)} has changed")
 
     def _refusal(self, cause: str) -> UsageError:
-        return UsageError(f"cannot resume {self._path}: {cause}")
+        return UsageError(f"cannot resume {self._path}: {cause}. Run without --resume")
