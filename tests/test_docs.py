@@ -19,6 +19,11 @@ def test_every_excuse_is_listed_with_its_reason():
     assert [code for code, why in REASONS.items() if f"| `{code}` | {why} |" not in page] == []
 
 
+def test_ci_runs_the_readmes_test_command():
+    (command,) = [block for block in blocks(DOCS.parent / "README.md", "sh") if "tox" in block]
+    assert f"\n{command.strip()} || exit\n" in (DOCS.parent / ".ci" / "run").read_text()
+
+
 @pytest.mark.parametrize("page", ["own-ops.md", "batch-rules.md"])
 def test_how_to(shell, page):
     """That of models.md needs transformers, so tests/models follows it."""
