@@ -25,6 +25,7 @@ try:
     )
     from torch._functorch import vmap as vmap_module
     from torch._ops import OpOverload
+    from torch.masked import _ops as masked_ops
     from torch.utils._python_dispatch import _disable_current_modes
     from torch.utils._pytree import _broadcast_to_and_flatten as broadcast_to_leaves
     from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
@@ -33,12 +34,15 @@ try:
     unwrap = _functorch._unwrap_batched
     wrap = _functorch._add_batch_dim
     is_batched = _functorch.is_batchedtensor
+    current_mode = torch.overrides._get_current_function_mode
+    without_current_mode = torch.overrides._pop_mode_temporarily
 except (ImportError, AttributeError) as error:
     raise ImportError(f"batch_rules does not know torch {torch.__version__}: {error}") from None
 
 __all__ = [
     "OpOverload",
     "broadcast_to_leaves",
+    "masked_ops",
     "tree_flatten",
     "tree_map_only",
     "tree_unflatten",

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from batch_rules import internals, kernels, vmap_itself
+from batch_rules import internals, kernels, patches
 from batch_rules.rules import RULES
 
 _lock = threading.RLock()
@@ -87,5 +87,5 @@ def _register_all_but(excluded: frozenset[str]) -> ExitStack:
         for rule in RULES:
             if rule.is_needed() and rule.name not in excluded:
                 internals.register(library, rule.name, rule.key, kernels.kernel_for(rule))
-        undo.enter_context(vmap_itself.repaired())
+        undo.enter_context(patches.applied(patches.WITH_THE_RULES))
         return undo.pop_all()

@@ -6,10 +6,10 @@ from weakref import WeakSet
 
 import torch
 from torch import Generator, Tensor
-from torch.overrides import TorchFunctionMode
 
 from batch_rules.control_flow import internals
 from batch_rules.control_flow.calls import Kwargs, tensors_in
+from batch_rules.patches import HiddenMode
 
 
 class Checkpoint:
@@ -46,7 +46,7 @@ class Checkpoint:
                 generator.set_state(state)
 
 
-class SameDraws(TorchFunctionMode):
+class SameDraws(HiddenMode):
     """Starts every run from one state, as `randomness="same"` asks.
 
     As a mode, it notes the generators of a lane that runs apart.

@@ -20,8 +20,6 @@ try:
     process_inputs = internals.vmap_module._process_batched_inputs
     check_out_dims = internals.vmap_module._check_out_dims_is_int_or_int_pytree
     name_of = internals.vmap_module._get_name
-    current_mode = torch.overrides._get_current_function_mode
-    without_current_mode = torch.overrides._pop_mode_temporarily
     set_versions = torch._C._autograd._unsafe_set_version_counter
 except (ImportError, AttributeError) as error:
     raise ImportError(f"batch_rules does not know torch {torch.__version__}: {error}") from None

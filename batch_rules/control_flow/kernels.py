@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batch_rules import internals, switch
-from batch_rules.control_flow import fused_layers
+from batch_rules import internals, patches, switch
 from batch_rules.control_flow.following import agreed_value, is_following
 
 
@@ -77,7 +76,7 @@ def _register() -> ExitStack:
     with ExitStack() as undo, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         undo.enter_context(switch.enabled())
-        undo.enter_context(fused_layers.unaware_of_runs())
+        undo.enter_context(patches.applied(patches.WITH_OUR_VMAP))
         library = torch.library.Library("aten", "IMPL")
         undo.callback(internals.destroy, library)
         for name, reader in _READERS.items():

@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from batch_rules.control_flow import calls, internals
 from batch_rules.control_flow.budget import Work
@@ -19,6 +18,7 @@ from batch_rules.control_flow.rewrites import REWRITES
 from batch_rules.control_flow.stops import Apart, NeedsLanes, Stop
 from batch_rules.control_flow.writes import Copies, Originals
 from batch_rules.internals import current_level
+from batch_rules.patches import HiddenMode
 
 # An empty batch is run as one lane of zeros, on which a `while` may never end.
 _MAX_READS_WITHOUT_LANES = 1000
@@ -28,7 +28,7 @@ _BEYOND_A_LANE = ("as_strided", "resize_", "set_")
 _READ_IN_A_FUNCTION = "an autograd.Function reads a value, and is differentiated outside the vmap"
 
 
-class Run(TorchFunctionMode):
+class Run(HiddenMode):
     """Watches the function's calls to torch, and stops it where its lanes must part."""
 
     def __init__(

@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 from torch._C import _DisableAutocast, _functorch, _is_fwd_grad_enabled
 from torch.autograd import forward_ad
-from torch.masked import _ops as masked_ops
 
 from batch_rules.internals import layers_of
 
 without_autocast = _DisableAutocast
-MASKED_STD_OR_VAR = masked_ops, "_std_var"  # the module and the name of their common code
 
 
 def is_followed(*values: Any) -> bool:

@@ -1,4 +1,4 @@
-"""`torch.masked.var` and `std`. They are Python code, so `vmap_itself` installs this repair."""
+"""`torch.masked.var` and `std`. They are Python code, so `patches.py` installs this repair."""
 
 from typing import Any
 

@@ -1,0 +1,114 @@
+"""For each patch: a call that fails on stock torch, and that this patch alone makes right."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.func import functional_call, grad, vmap
+from torch.testing import assert_close
+
+from batch_rules import internals, patches
+
+PATCHES = {
+    f"{patch.owner.__name__.rpartition('.')[2]}.{patch.name}": patch
+    for patch in (*patches.WITH_THE_RULES, *patches.WITH_OUR_VMAP)
+}
+X = torch.linspace(-1, 1, 12).view(1, 3, 4)
+
+
+def an_empty_batch():
+    assert vmap(torch.add)(torch.ones(0), torch.ones(0, 4)).shape == (0, 4)
+
+
+def an_unbatched_output():
+    assert_close(vmap(lambda _: X[0], out_dims=1)(torch.ones(2)), torch.stack([X[0]] * 2, 1))
+
+
+def an_rnn_as_if_on_cuda():
+    lstm = nn.LSTM(4, 2)
+    with (
+        mock.patch.object(torch.Tensor, "is_cuda", mock.PropertyMock(side_effect=lambda: True)),
+        mock.patch.object(torch.backends.cudnn, "is_acceptable", internals.is_wrapped),
+    ):
+        got = grad(lambda p: functional_call(lstm, p, (X,))[0].sum())(dict(lstm.named_parameters()))
+    assert_close(list(got.values()), list(torch.autograd.grad(lstm(X)[0].sum(), lstm.parameters())))
+
+
+def a_cast_to_the_same_dtype():
+    class Casting(nn.Linear):
+        def forward(self, x):
+            self.to(x.dtype)
+            return super().forward(x)
+
+    layer, weights = Casting(4, 4, bias=False), torch.stack([torch.eye(4)] * 2)
+    got = vmap(lambda weight: functional_call(layer, {"weight": weight}, (X,)))(weights)
+    assert_close(got, torch.stack([X, X]))
+
+
+def a_masked_std_of_a_row_without_entries():
+    mask = torch.tensor([[True], [True], [False]]).expand(3, 4)
+    gradient = grad(lambda x: torch.masked.std(x, 1, mask=mask)[:2].sum())(X[0])
+    assert_close(gradient, grad(lambda x: x[:2].std(1).sum())(X[0]))
+
+
+def calls_under_a_hidden_mode(module, *args):
+    class Recorder(patches.HiddenMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            calls.append(func)
+            return func(*args, **(kwargs or {}))
+
+    calls = []
+    with torch.no_grad(), Recorder():
+        module.eval()(*args)
+    return calls
+
+
+def fused_attention():
+    attention = nn.MultiheadAttention(4, 2, batch_first=True)
+    assert torch._native_multi_head_attention in calls_under_a_hidden_mode(attention, X, X, X)
+
+
+def a_fused_encoder_layer():
+    layer = nn.TransformerEncoderLayer(4, 2, 6, batch_first=True)
+    assert torch._transformer_encoder_layer_fwd in calls_under_a_hidden_mode(layer, X)
+
+
+CONTRACTS = {
+    "vmap._flat_vmap": an_empty_batch,
+    "vmap._maybe_remove_batch_dim": an_unbatched_output,
+    "RNNBase.flatten_parameters": an_rnn_as_if_on_cuda,
+    "Module._apply": a_cast_to_the_same_dtype,
+    "_ops._std_var": a_masked_std_of_a_row_without_entries,
+    "activation.torch": fused_attention,
+    "transformer.torch": a_fused_encoder_layer,
+}
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_a_patch_repairs_its_call_and_is_then_undone(name):
+    patch = PATCHES[name]
+    original = getattr(patch.owner, patch.name)
+    with patch.applied():
+        CONTRACTS[name]()
+    assert getattr(patch.owner, patch.name) is original
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_torch_still_needs_it(name):
+    fixed_in = getattr(PATCHES[name], "fixed_in", None)
+    if fixed_in and fixed_in <= internals.RELEASE:
+        pytest.skip("this release has fixed it")
+    with pytest.raises((AssertionError, RuntimeError, IndexError)):
+        CONTRACTS[name]()
+
+
+def test_a_wrapper_that_someone_adds_meanwhile_stays():
+    class Owner:
+        answer = staticmethod(lambda: "stock")
+
+    with patches.FunctionPatch(Owner, "answer", lambda stock: "ours").applied():
+        ours = Owner.answer
+        Owner.answer = lambda: f"theirs around {ours()}"
+        assert Owner.answer() == "theirs around ours"
+    assert Owner.answer() == "theirs around stock"
