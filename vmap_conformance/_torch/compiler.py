@@ -1,4 +1,4 @@
-"""Working beside dynamo, which `torch.compile`, `torch.cond` and their kin run on."""
+"""Dynamo, which `torch.compile` and higher-order ops such as `torch.cond` run on."""
 
 import sys
 from collections.abc import Iterator
@@ -7,12 +7,17 @@ from typing import Any
 
 import torch
 
+from vmap_conformance._torch.call_watch import profiling_calls
 from vmap_conformance._torch.private import private
 
 
 def _is_loaded() -> bool:
     """Importing dynamo takes seconds. Until someone has, nothing can be compiled."""
     return "torch._dynamo" in sys.modules
+
+
+def load_dynamo() -> None:
+    private("torch._dynamo", "reset")
 
 
 def running_eagerly() -> AbstractContextManager[Any]:
@@ -36,21 +41,10 @@ def fresh_compiler() -> Iterator[None]:
 
 def compiles(call: Any) -> bool:
     """Makes the call, and tells whether it went through dynamo."""
-    entries = []
-
-    def on_event(frame: Any, event: str, _: Any) -> None:
-        if event == "call" and frame.f_code.co_name == "compile_wrapper":
-            entries.append(frame.f_code)
-
-    profiler = sys.getprofile()
-    sys.setprofile(on_event)
-    try:
-        with running_eagerly():
-            call()
-    finally:
-        # cProfile is no callable, and must be switched on again by its own method.
-        getattr(profiler, "enable", lambda: sys.setprofile(profiler))()
-    return bool(entries)
+    names: set[str] = set()
+    with profiling_calls(lambda code: names.add(getattr(code, "co_name", ""))), running_eagerly():
+        call()
+    return "compile_wrapper" in names
 
 
 def is_graph_break(error: BaseException) -> bool:

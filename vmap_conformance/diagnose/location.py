@@ -15,42 +15,20 @@ from torch import nn
 from torch.overrides import resolve_name
 
 import batch_rules
+from vmap_conformance._torch.frames import (
+    calls_the_users_function,
+    is_in_a_transform,
+    is_in_public_torch,
+    is_in_torch,
+)
 
 Frames = Sequence[tuple[FrameType, int]]  # each with its line, innermost first
 
 
-def _folder(file: str, *more: str) -> str:
-    return os.path.join(Path(file).parent, *more, "")
-
-
-_TORCH = _folder(torch.__file__)
-_OURS = (f"{Path(__file__).parents[1]}{os.sep}", _folder(batch_rules.__file__))
+_OURS = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(batch_rules.__file__).parent}{os.sep}")
 _STANDARD = tuple(
     os.path.join(sysconfig.get_path("stdlib"), name)
     for name in ("contextlib.py", "functools.py", "warnings.py", "_py_warnings.py")
-)
-_TORCHS_PLUMBING = tuple(
-    _TORCH + os.path.normpath(name)
-    for name in (
-        "_",
-        "overrides.py",
-        "autograd",
-        "nn/modules/module.py",
-        "nn/utils/stateless.py",
-        "utils/_",
-    )
-)
-_TRANSFORMS = tuple(
-    _TORCH + os.path.normpath(name)
-    for name in ("_functorch", "autograd/forward_ad.py", "autograd/__init__.py")
-)
-# These call the user's function, which may itself be one of torch's.
-_ENTRIES = (
-    "_flat_vmap",
-    "grad_and_value_impl",
-    "_vjp_with_argnums",
-    "_jvp_with_argnums",
-    "functional_call",
 )
 
 
@@ -89,14 +67,19 @@ def place_of_error(error: BaseException) -> Place:
             cls = frame.f_locals["cls"]
             if not cls.__module__.startswith("torch."):
                 return place_of_call(cls.apply, frames)
-    public = [frame for frame in entered if _is_torchs_public(frame) and not _owner(frame)]
+    public = [frame for frame in entered if is_in_public_torch(frame) and not _owner(frame)]
     op = f"{public[-1].f_globals['__name__']}.{public[-1].f_code.co_qualname}" if public else ""
     return Place(op, site_of(frames), _module_in(frames))
 
 
-def name_of(function: Any) -> str:
+def function_class_of(function: Any) -> type | None:
+    """`MyFunction` for `MyFunction.apply`, if that is an autograd.Function."""
     owner = getattr(function, "__self__", None)
-    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+    return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else None
+
+
+def name_of(function: Any) -> str:
+    if owner := function_class_of(function):
         return f"{owner.__name__}.apply"
     name = resolve_name(function) or getattr(function, "__name__", repr(function))
     return name.removesuffix(".__get__").replace("torch.functional.", "torch.")
@@ -104,7 +87,7 @@ def name_of(function: Any) -> str:
 
 def site_of(frames: Frames) -> str:
     """The innermost line outside torch or, in a model made of torch's modules alone, in those."""
-    in_modules = (pair for pair in frames if _is_torchs_public(pair[0]) and _owner(pair[0]))
+    in_modules = (pair for pair in frames if is_in_public_torch(pair[0]) and _owner(pair[0]))
     return next(iter(users_sites(frames) or _sites(in_modules)), "")
 
 
@@ -117,8 +100,8 @@ def is_made_by_a_transform(frames: Frames) -> bool:
     for frame, _ in frames:
         if _is_users(frame):
             break
-        if frame.f_code.co_filename.startswith(_TRANSFORMS):
-            return frame.f_code.co_name not in _ENTRIES
+        if is_in_a_transform(frame):
+            return not calls_the_users_function(frame)
     return False
 
 
@@ -127,12 +110,8 @@ def _sites(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, ...]:
 
 
 def _is_users(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith((_TORCH, *_OURS, *_STANDARD, "<frozen"))
-
-
-def _is_torchs_public(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
-    return file.startswith(_TORCH) and not file.startswith(_TORCHS_PLUMBING)
+    return not (is_in_torch(frame) or file.startswith((*_OURS, *_STANDARD, "<frozen")))
 
 
 def _owner(frame: FrameType) -> list[nn.Module]:

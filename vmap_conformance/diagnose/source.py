@@ -11,12 +11,12 @@ from dataclasses import fields, is_dataclass, replace
 from functools import partial, wraps
 from operator import attrgetter
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, resolve_name
+from torch.overrides import resolve_name
 
+from vmap_conformance._torch.call_watch import watching_calls
 from vmap_conformance._torch.custom_ops import (
     definition_of,
     higher_order_name,
@@ -25,6 +25,7 @@ from vmap_conformance._torch.custom_ops import (
 )
 from vmap_conformance._torch.opinfo_db import without_reseeding
 from vmap_conformance._torch.pytree import deep_leaves, fields_of
+from vmap_conformance.diagnose.location import function_class_of
 from vmap_conformance.ops.tensors import copy_with_storage
 from vmap_conformance.samples.sample import Sample
 
@@ -113,8 +114,7 @@ class Source:
             return f"torch.ops.higher_order.{higher_order}"
         if operator := operator_name(function):
             return self._operator(operator)
-        owner = getattr(function, "__self__", None)
-        if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        if owner := function_class_of(function):
             return f"{self.function_class(owner)}.apply"
         name = getattr(function, "__name__", "")
         for namespace in _NAMESPACES:
@@ -191,15 +191,9 @@ def function_source(sample: Sample, source: Source) -> str:
     tracer = _Tracer(source)
     traced = replace(sample, fn=tracer.as_one_call(sample.fn))
     vars(traced)["eager"] = sample.eager
-    apply = inspect.getattr_static(torch.autograd.Function, "apply")
-
-    def traced_apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        name = f"{source.function_class(cls)}.apply"
-        return tracer.record(name, apply.__get__(None, cls), args, kwargs)
-
-    patch: Any = mock.patch.object(torch.autograd.Function, "apply", classmethod(traced_apply))
+    watching = watching_calls(tracer.on_call, look_inside=True)
     try:
-        with without_reseeding(), sample.uncompiled(), patch, tracer:
+        with without_reseeding(), sample.uncompiled(), watching:
             output = traced(*tensors)
         result = source.literal(output) if output is not tracer.last_output else tracer.last_name
     except Exception:
@@ -210,9 +204,10 @@ def function_source(sample: Sample, source: Source) -> str:
     return "\n    ".join([f"def f({', '.join(parameters)}):", *lines, f"return {result}"])
 
 
-class _Tracer(TorchFunctionMode):
+class _Tracer:
+    """Writes a line of source for each outermost call."""
+
     def __init__(self, source: Source) -> None:
-        super().__init__()
         self._source = source
         self._is_inside = False
         self.lines: list[str] = []
@@ -224,23 +219,30 @@ class _Tracer(TorchFunctionMode):
         name = self._source.name_of(function)
         if name is None:
             return function
-        return wraps(function)(lambda *args, **kwargs: self.record(name, function, args, kwargs))
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._is_inside and not operator_name(func):
-            return func(*args, **(kwargs or {}))
-        name = self._source.name_of(func) or f"torch.Tensor.{func.__name__}"
-        return self.record(name, func, args, kwargs or {})
+        @wraps(function)
+        def recorded(*args: Any, **kwargs: Any) -> Any:
+            return self._record(name, args, kwargs, partial(function, *args, **kwargs))
 
-    def record(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return recorded
+
+    def on_call(self, function: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
+        is_custom = operator_name(function) or function_class_of(function)
+        if self._is_inside and not is_custom:
+            return proceed()
+        # Naming a custom op or Function also notes its import and its rules, even in an inner call.
+        name = self._source.name_of(function) or f"torch.Tensor.{function.__name__}"
+        return self._record(name, args, kwargs, proceed)
+
+    def _record(self, name: str, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
         if self._is_inside:
-            return function(*args, **kwargs)
+            return proceed()
         self._is_inside = True
         try:
             variable = f"y{len(self.lines)}"
             self.lines.append(f"{variable} = {self._expression(name, args, kwargs)}")
             previous, self.last_name = self.last_name, variable
-            output = function(*args, **kwargs)
+            output = proceed()
         finally:
             self._is_inside = False
         has_effect = name.endswith(("__setitem__", "_set_grad_enabled"))

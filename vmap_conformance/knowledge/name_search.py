@@ -67,10 +67,8 @@ class NameSearch:
                 table.setdefault(f"<{packet.replace('_', '')}backward>", meaning)
         for keys in (self._keys, {name: key.lower() for name, key in self._keys.items()}):
             add(keys, self._of_names)
-            add(
-                {n: ANY_NAMESPACE + key for n, key in keys.items() if "." not in key},
-                self._of_names,
-            )
+            top_level = {n: ANY_NAMESPACE + key for n, key in keys.items() if "." not in key}
+            add(top_level, self._of_names)
             add({n: ANY_NAMESPACE + last_part(key) for n, key in keys.items()}, self._of_names)
         return table
 

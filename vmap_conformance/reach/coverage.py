@@ -2,22 +2,21 @@
 
 import inspect
 import json
-import sys
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from textwrap import fill
-from types import FrameType
 from typing import Any, NamedTuple
 
 from vmap_conformance._torch import dispatch
+from vmap_conformance._torch.call_watch import profiling_calls
 from vmap_conformance._torch.fallbacks import watching_fallbacks
 from vmap_conformance._torch.opinfo_db import without_reseeding
 from vmap_conformance.ops.op import NotApplicable
-from vmap_conformance.reach.overloads import run_each_kind_of_case
+from vmap_conformance.reach.overloads import run_each_kind_of_case, start_watching
 from vmap_conformance.results.result import Result
 from vmap_conformance.runner.sandbox import Sandbox
 from vmap_conformance.runner.session import Session
@@ -105,61 +104,40 @@ def _public(namespace: str) -> dict[str, Any]:
     }
 
 
-class _Watcher:
-    """One per sandbox child, which ends without undoing it: registering takes seconds."""
-
-    def __init__(self) -> None:
-        self.reach = Reach(set(), set())
-        self._names: dict[int, list[str]] = {}
-        for namespace in NAMESPACES:
-            for name, function in _public(namespace).items():
-                self._names.setdefault(id(function), []).append(f"{namespace}.{name}")
-        self._by_code = {
-            id(function.__code__): self._names[id(function)]
-            for namespace in NAMESPACES
-            for function in _public(namespace).values()
-            if inspect.isfunction(function) and not function.__closure__
-        }
-        self._noting = dispatch.noting_batched_calls(lambda name: self.reach.overloads.add(name))
-        self._noting.__enter__()
-
-    def note_function(self, function: object) -> None:
-        self.reach.functions.update(self._names.get(id(function), ()))
-
-    @contextmanager
-    def noting_functions(self) -> Iterator[None]:
-        def on_event(frame: FrameType, event: str, function: Any) -> None:
-            if event == "call":
-                self.reach.functions.update(self._by_code.get(id(frame.f_code), ()))
-            elif event == "c_call":
-                self.note_function(function)
-
-        sys.setprofile(on_event)
-        try:
-            yield
-        finally:
-            sys.setprofile(None)
-
-
-_watcher: _Watcher | None = None
+@cache
+def _names_by_id() -> dict[int, list[str]]:
+    """The names of each public function, by its id and by the id of its code."""
+    names: dict[int, list[str]] = defaultdict(list)
+    for namespace in NAMESPACES:
+        for name, function in _public(namespace).items():
+            names[id(function)].append(f"{namespace}.{name}")
+            if inspect.isfunction(function) and not function.__closure__:  # closures share code
+                names[id(function.__code__)] = names[id(function)]
+    return names
 
 
 def _reach(session: Session, op: str, check: str) -> Reach:
-    global _watcher
-    _watcher = _watcher or _Watcher()
-    _watcher.reach = Reach(set(), set())
+    """A task for a sandbox, whose child ends without undoing `start_watching`."""
+    functions: set[str] = set()
+    batched = start_watching()
     with suppress(NotApplicable), watching_fallbacks(), without_reseeding():
         evaluator = session.evaluator(op)
         if check == _CHECKS[0]:
-            _note_functions(evaluator.pools[0], _watcher)
+            functions = _functions_called(evaluator.pools[0])
         run_each_kind_of_case(evaluator, check)
-    return _watcher.reach
+    return Reach(functions, set(batched.all))
 
 
-def _note_functions(pool: Pool, watcher: _Watcher) -> None:
+def _functions_called(pool: Pool) -> set[str]:
+    names, called = _names_by_id(), set[str]()
+
+    def note(function: object) -> None:
+        called.update(names.get(id(function), ()))
+
     for function in (pool.op.fn, *pool.op.variants.values()):
-        watcher.note_function(function)
+        note(function)
     for sample in pool.runnable:
         tensors = [tensor.clone() for tensor in sample.tensors]
-        with suppress(Exception), watcher.noting_functions():
+        with suppress(Exception), profiling_calls(note):
             sample.call_plainly(*tensors)
+    return called

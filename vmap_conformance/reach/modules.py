@@ -6,30 +6,18 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.overrides import TorchFunctionMode
 
+from vmap_conformance._torch.call_watch import watching_calls
 from vmap_conformance._torch.module_db import module_calls
 from vmap_conformance._torch.overloads import overloads_of
 from vmap_conformance.knowledge.name_keys import packet_of
 from vmap_conformance.reach.spellings import public_functions
 
 _CALL = re.compile(r"\b(F|torch|input)\.(\w+)\(")
-
-
-class _FunctionRecorder(TorchFunctionMode):
-    def __init__(self, note: Callable[[Any, Callable[[], Any]], None]) -> None:
-        super().__init__()
-        self._note = note
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = partial(func, *args, **(kwargs or {}))
-        self._note(func, call)
-        return call()
 
 
 def spellings_by_module(known: Collection[str]) -> dict[str, set[str]]:
@@ -53,13 +41,14 @@ def _seen_in_runs(known: Collection[str]) -> dict[type, set[str]]:
     seen: dict[type, set[str]] = defaultdict(set)
     running: list[type] = []  # outermost first
 
-    def note(function: Any, call: Callable[[], Any]) -> None:
+    def note(function: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
         called = by_identity[id(function)]
         if inspect.isfunction(function) and not called:
-            overloads = overloads_of(call).outermost
+            overloads = overloads_of(proceed).outermost
             called = set().union(*(by_packet[packet_of(name)] for name in overloads))
         for cls in running:
             seen[cls] |= called
+        return proceed()
 
     def leave(*_: object) -> None:
         running.pop()
@@ -70,7 +59,7 @@ def _seen_in_runs(known: Collection[str]) -> dict[type, set[str]]:
         register_module_forward_hook(leave, always_call=True),
     ):
         for call in module_calls():
-            with suppress(Exception), _FunctionRecorder(note):
+            with suppress(Exception), watching_calls(note, look_inside=True):
                 call()
     return dict(seen)
 

@@ -29,8 +29,12 @@ def build_index(
     """Runs `ops` to see what they reach. For the other ops, that is taken from `earlier`."""
     support = {name: dispatch.batching_support(name) for name in dispatch.aten_overloads()}
     reached = {op: earlier[op] for op in session.catalog if op in earlier}
-    with reach.watching_batched_calls(), Sandbox(session, partial(Session, session.options)) as box:
-        reached |= {op: _overloads_of(op, box, warn) for op in ops}
+    reach.start_watching()
+    try:
+        with Sandbox(session, partial(Session, session.options)) as sandbox:
+            reached |= {op: _overloads_of(op, sandbox, warn) for op in ops}
+    finally:
+        reach.stop_watching()
 
     spellings = spellings_by_op(session.catalog, {op: n.overloads for op, n in reached.items()})
     known = set().union(*spellings.values())

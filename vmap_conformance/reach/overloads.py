@@ -1,8 +1,7 @@
 """The overloads that one op reaches, in plain calls and under the sweep's transforms."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 
 from vmap_conformance._torch import dispatch
 from vmap_conformance._torch.fallbacks import watching_fallbacks
+from vmap_conformance._torch.frames import is_in_vmap
 from vmap_conformance._torch.opinfo_db import without_reseeding
 from vmap_conformance._torch.overloads import overloads_of
 from vmap_conformance.checks.case import Case
@@ -22,54 +22,63 @@ from vmap_conformance.runner.evaluator import Evaluator, cases_of
 from vmap_conformance.runner.session import Session
 from vmap_conformance.samples.sample import Sample
 
-# These two stand where a check does.
+# Two ways to run an op that are no checks, but are passed to `reach_of` in place of one.
 PLAIN, DERIVATIVES = "plain", "derivatives"
-# The other checks of vmap repeat these ones' overloads.
+# The other checks of vmap reach no further overloads.
 FORWARD = (PLAIN, "vmap", "vmap_inplace", "vmap_random", "vmap_nested", "vmap_strides")
-# What these call around an op says nothing of it.
-_SCAFFOLDING = (
-    *(f"vmap_conformance.{name}." for name in ("transforms", "checks")),
-    "torch._functorch.vmap",
-)
+_HARNESS = ("vmap_conformance.transforms.", "vmap_conformance.checks.")
 
 
 class Reach(NamedTuple):
-    own: set[str]  # those that the op's function calls itself
+    own: set[str]  # the overloads that the op's function calls directly
     all: set[str]
 
 
-_batched: set[str] | None = None  # while this process is watching
+class BatchedCalls(NamedTuple):
+    """The overloads that got a batched tensor."""
+
+    all: set[str]
+    by_the_op: set[str]  # without those that vmap or the check calls around the op
 
 
-@contextmanager
-def watching_batched_calls() -> Iterator[None]:
-    """Registering takes seconds, so it is done once, and forked children inherit it."""
-    global _batched
-    _batched = noted = set()
-
-    def note(name: str) -> None:
-        caller = sys._getframe(1)
-        while caller.f_back and caller.f_globals is vars(dispatch):
-            caller = caller.f_back
-        if not caller.f_globals.get("__name__", "").startswith(_SCAFFOLDING):
-            noted.add(name)
-
-    try:
-        with dispatch.noting_batched_calls(note):
-            yield
-    finally:
-        _batched = None
+_seen = BatchedCalls(set(), set())
+_registration = ExitStack()
+_is_watching = False
 
 
-_for_good = ExitStack()  # of a spawned child, which inherits nothing
+def start_watching() -> BatchedCalls:
+    """Returns empty sets, which fill from now on.
+
+    The first call registers a kernel for every overload. That takes seconds, so the kernels stay
+    until `stop_watching`, and forked children inherit them.
+    """
+    global _is_watching
+    if not _is_watching:
+        _registration.enter_context(dispatch.noting_batched_calls(_note))
+        _is_watching = True
+    for overloads in _seen:
+        overloads.clear()
+    return _seen
+
+
+def stop_watching() -> None:
+    global _is_watching
+    _registration.close()
+    _is_watching = False
+
+
+def _note(overload: str) -> None:
+    _seen.all.add(overload)
+    caller = sys._getframe(1)
+    while caller.f_back and caller.f_globals is vars(dispatch):
+        caller = caller.f_back
+    if not (is_in_vmap(caller) or caller.f_globals.get("__name__", "").startswith(_HARNESS)):
+        _seen.by_the_op.add(overload)
 
 
 def reach_of(session: Session, op: str, check: str) -> Reach:
     """A task for a sandbox."""
-    if _batched is None:
-        _for_good.enter_context(watching_batched_calls())
-    assert _batched is not None
-    _batched.clear()
+    batched = start_watching()
     with suppress(NotApplicable), watching_fallbacks(), without_reseeding():
         if check == PLAIN:
             return _plain_reach(session.evaluator(op))
@@ -77,7 +86,7 @@ def reach_of(session: Session, op: str, check: str) -> Reach:
             differentiate_under_vmap(session.evaluator(op).pools[0])
         else:
             run_each_kind_of_case(session.evaluator(op), check)
-    return Reach(set(), set(_batched))
+    return Reach(set(), set(batched.by_the_op))
 
 
 def run_each_kind_of_case(evaluator: Evaluator, check: str) -> None:

@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from vmap_conformance._torch.compiler import load_dynamo
 from vmap_conformance.errors import HarnessError, UsageError
 from vmap_conformance.ops.device import DeviceSpoiled, watching_health
 from vmap_conformance.results.check_names import DEFAULT_CHECKS
@@ -207,7 +207,7 @@ def _start_method(device: str) -> str:
 def _warm_up_once() -> None:
     """Loads what every child would load on first use, without running any op that has a rule."""
     with loading_for_good(), warnings.catch_warnings():
-        import_module("torch._dynamo")
+        load_dynamo()
         warnings.simplefilter("ignore")
         torch.func.jvp(lambda x: x, (torch.zeros(1),), (torch.zeros(1),))
 
