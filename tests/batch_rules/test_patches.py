@@ -5,10 +5,11 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.func import functional_call, grad, vmap
+from torch.func import functional_call, grad, jacrev, vmap
 from torch.testing import assert_close
 
 from batch_rules import internals, patches
+from tests.batch_rules.helpers import rand
 
 PATCHES = {
     f"{patch.owner.__name__.rpartition('.')[2]}.{patch.name}": patch
@@ -112,3 +113,9 @@ def test_a_wrapper_that_someone_adds_meanwhile_stays():
         Owner.answer = lambda: f"theirs around {ours()}"
         assert Owner.answer() == "theirs around ours"
     assert Owner.answer() == "theirs around stock"
+
+
+@pytest.mark.usefixtures("rules")
+def test_a_module_may_cast_itself_to_the_dtype_that_it_has():
+    layer = nn.Linear(4, 2).double()
+    assert_close(jacrev(lambda x: layer.to(x.dtype)(x))(rand(4)), layer.weight)

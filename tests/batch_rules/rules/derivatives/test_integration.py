@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import batch_rules
-from tests.batch_rules.derivative_cases import CASES, eye, randn, values
+from tests.batch_rules.rules.derivatives.cases import CASES, eye, randn, values
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.triangular_solve is deprecated")
 

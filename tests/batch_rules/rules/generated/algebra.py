@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.batch_rules.generated.drawing import generates
+from tests.batch_rules.rules.generated.drawing import generates
 
 
 @generates("dot vdot inner linalg_vecdot mv matmul bmm tensordot")

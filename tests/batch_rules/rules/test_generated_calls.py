@@ -19,7 +19,7 @@ from batch_rules import conditions, internals, lanes
 from batch_rules.calling import Convention
 from batch_rules.registry import overload
 from batch_rules.rules import RULES
-from tests.batch_rules.generated import GENERATORS, Drawing
+from tests.batch_rules.rules.generated import GENERATORS, Drawing
 
 EXAMPLES = int(os.environ.get("RULE_EXAMPLES", "5"))
 # These draw, or cannot be called on this device or alone. The named files test them.

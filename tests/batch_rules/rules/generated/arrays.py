@@ -5,7 +5,7 @@ from math import prod
 import torch
 
 from batch_rules.rules import RULES
-from tests.batch_rules.generated.drawing import generates
+from tests.batch_rules.rules.generated.drawing import generates
 
 COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge", "not_equal"]
 COMPARISONS += ["greater", "greater_equal", "less", "less_equal"]

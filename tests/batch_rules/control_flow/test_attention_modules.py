@@ -8,7 +8,7 @@ from torch.nn.modules import activation, transformer
 from torch.testing import assert_close
 
 from batch_rules import vmap
-from tests.batch_rules.test_control_flow import loop
+from tests.batch_rules.control_flow.test_api import loop
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 

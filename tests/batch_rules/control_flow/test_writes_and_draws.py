@@ -10,7 +10,7 @@ from torch.func import grad, jvp
 from torch.testing import assert_close
 
 from batch_rules import vmap
-from tests.batch_rules.test_control_flow import X, branching, counted, loop
+from tests.batch_rules.control_flow.test_api import X, branching, counted, loop
 
 pytestmark = pytest.mark.filterwarnings("ignore:batch_rules.vmap")
 

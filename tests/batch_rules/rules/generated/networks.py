@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from tests.batch_rules.generated.drawing import generates
+from tests.batch_rules.rules.generated.drawing import generates
 
 
 def rank_of(name):

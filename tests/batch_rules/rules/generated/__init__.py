@@ -1,6 +1,6 @@
 """Generators of valid calls, one for each rule. `test_properties.py` batches and spoils them."""
 
-from tests.batch_rules.generated import algebra, arrays, networks
-from tests.batch_rules.generated.drawing import GENERATORS, Drawing
+from tests.batch_rules.rules.generated import algebra, arrays, networks
+from tests.batch_rules.rules.generated.drawing import GENERATORS, Drawing
 
 __all__ = ["GENERATORS", "Drawing", "algebra", "arrays", "networks"]

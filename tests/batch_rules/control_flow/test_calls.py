@@ -6,7 +6,7 @@ from torch.func import functional_call, grad, jacrev
 from torch.testing import assert_close
 
 from batch_rules import vmap
-from tests.batch_rules.test_control_flow import X, branching, loop
+from tests.batch_rules.control_flow.test_api import X, branching, loop
 
 
 class Scale(torch.autograd.Function):

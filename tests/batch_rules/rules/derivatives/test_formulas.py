@@ -8,7 +8,7 @@ import torch
 from torch.func import grad, jvp, vmap
 
 import batch_rules
-from tests.batch_rules.derivative_cases import CASES
+from tests.batch_rules.rules.derivatives.cases import CASES
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.triangular_solve is deprecated")
 
