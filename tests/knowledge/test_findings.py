@@ -8,7 +8,7 @@ import pytest
 
 from tests.slow.clean_process import clean_processes
 from vmap_conformance.errors import UsageError
-from vmap_conformance.knowledge.affected_targets import Presence, standings
+from vmap_conformance.knowledge.affected_targets import Presence, affected_targets
 from vmap_conformance.knowledge.findings import Match, Words, read_findings
 from vmap_conformance.knowledge.known_issues import KnownIssues, known_issues
 from vmap_conformance.results.check_names import DEFAULT_CHECKS
@@ -69,7 +69,7 @@ def test_every_fault_of_float64_has_a_finding(grids):
 
 
 def test_every_finding_has_a_fault(grids):
-    assert sorted(standings(known_issues(), grids)) == sorted(known_issues().findings)
+    assert sorted(affected_targets(known_issues(), grids)) == sorted(known_issues().findings)
 
 
 def test_findings_name_only_ops_that_exist(grids):
@@ -87,8 +87,8 @@ def test_findings_name_only_ops_that_exist(grids):
 def test_each_repro_fails_on_its_last_line(grids):
     """On the earliest recorded release that has the finding."""
 
-    def is_new_here(standing):
-        first = next(target for target, faults in standing.results.items() if faults)
+    def is_new_here(where):
+        first = next(target for target, faults in where.results.items() if faults)
         return first.torch == minor_version(installed_torch())
 
     def is_as_told(finding, ending):
@@ -102,7 +102,9 @@ def test_each_repro_fails_on_its_last_line(grids):
         return ending["line"] == finding.repro.splitlines()[-1] and not is_a_slip
 
     known = known_issues()
-    new = [known.findings[id_] for id_, s in standings(known, grids).items() if is_new_here(s)]
+    new = [
+        known.findings[id_] for id_, s in affected_targets(known, grids).items() if is_new_here(s)
+    ]
     if not new:
         pytest.skip("no finding begins in this release")
     with clean_processes() as run:
@@ -161,7 +163,7 @@ def test_a_mistake_is_named(read, old, new, message):
 
 
 def test_releases_and_repairs_come_from_the_results(read):
-    def standing(with_rules):
+    def where(with_rules):
         whole = dict.fromkeys(DEFAULT_CHECKS, PASS)
         rows = {
             Target("2.13"): whole | {"vmap": WRONG, "vmap_jvp": WRONG},
@@ -170,13 +172,13 @@ def test_releases_and_repairs_come_from_the_results(read):
             Target("2.15"): {"vmap": PASS},
             Target("2.16"): {"grad": PASS},
         }
-        return standings(read(ENTRY), {t: {"roll": row} for t, row in rows.items()})[
+        return affected_targets(read(ENTRY), {t: {"roll": row} for t, row in rows.items()})[
             "roll-zero-dim"
         ]
 
-    assert standing([]).releases == (
+    assert where([]).releases == (
         "in 2.13; not in 2.14; not seen in the smaller sweep of 2.15; not checked in 2.16"
     )
-    assert standing([]).with_rules is Presence.ABSENT
-    assert standing(["vmap"]).with_rules is Presence.PARTLY
-    assert standing(["vmap", "vmap_jvp"]).with_rules is Presence.PRESENT
+    assert where([]).with_rules is Presence.ABSENT
+    assert where(["vmap"]).with_rules is Presence.PARTLY
+    assert where(["vmap", "vmap_jvp"]).with_rules is Presence.PRESENT

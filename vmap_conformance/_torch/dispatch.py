@@ -88,7 +88,7 @@ def _can_loop_over(schema: Any) -> bool:
 def noting_batched_calls(note: Callable[[str], None]) -> Iterator[None]:
     """Calls `note` with each overload that gets a batched tensor, and then runs it as before.
 
-    One that takes no tensor, as `rand`, is noted when it is called inside vmap.
+    An overload that takes no tensor, such as `rand`, is noted whenever it runs inside vmap.
     """
     library = torch.library.Library("aten", "IMPL")
 
@@ -101,7 +101,7 @@ def noting_batched_calls(note: Callable[[str], None]) -> Iterator[None]:
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             if keys.has(getattr(torch.DispatchKey, _BATCHED)) or takes_no_tensor:
                 note(name)
-            # A number that stood for a tensor arrives unwrapped, and cannot be passed on so.
+            # A Python number in a Tensor argument arrives as a number, which `call_boxed` rejects.
             args = tuple(
                 torch.tensor(x) if kind == "Tensor" and isinstance(x, int | float | complex) else x
                 for x, kind in zip(args, types)

@@ -1,4 +1,4 @@
-"""Notices when vmap takes its slow loop."""
+"""Notices when vmap falls back to a loop, for an op that has no batching rule."""
 
 import os
 import re

@@ -19,8 +19,8 @@ class Level(NamedTuple):
 
 class Unwrapped(NamedTuple):
     values: Tensor  # of all lanes
-    batch_dims: dict[int, int]  # by level; each counts in one lane of the levels outside it
-    is_tracked: bool  # some derivative follows it
+    batch_dims: dict[int, int]  # by level; each is a dim of one lane of the outer levels
+    is_tracked: bool  # whether some derivative is taken through it
 
 
 def is_under_a_transform() -> bool:

@@ -40,7 +40,7 @@ def without_tf32() -> Iterator[None]:
 
 
 def _put_back(kernel: tuple[str, str], precision: str) -> None:
-    """What the kernel inherited from its backend it goes on inheriting."""
+    """A setting that was inherited from the backend stays inherited."""
     for value in ("none", precision):
         if _precision_of(*kernel) != precision:
             _set_precision(*kernel, value)

@@ -11,7 +11,7 @@ import click
 
 from vmap_conformance.cli.parameters import FILE, deliver, expected_option, output_options
 from vmap_conformance.errors import UsageError
-from vmap_conformance.knowledge.affected_targets import standings
+from vmap_conformance.knowledge.affected_targets import affected_targets
 from vmap_conformance.knowledge.findings import SHIPPED_FINDINGS, read_findings
 from vmap_conformance.knowledge.known_issues import KnownIssues
 from vmap_conformance.knowledge.names import shipped_index
@@ -83,7 +83,7 @@ def findings(
     """Every root cause, as Markdown. FILE replaces the shipped findings.toml."""
     store, found = Store.locate(expected), KnownIssues(*read_findings(source))
     write = finding_text.headline if headline else finding_text.as_markdown
-    text = write(found, standings(found, store.grids(store.targets())))
+    text = write(found, affected_targets(found, store.grids(store.targets())))
     deliver(text.rstrip() + "\n", output, into)
 
 

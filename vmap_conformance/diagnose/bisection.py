@@ -13,21 +13,23 @@ from torch import Tensor
 from vmap_conformance._torch.call_watch import watching_calls, with_functions_in_sight
 from vmap_conformance._torch.levels import active_levels
 from vmap_conformance.checks.case import Case
-from vmap_conformance.diagnose.trace import Call, Key, Keys, results_of
+from vmap_conformance.diagnose.trace import Call, CallKey, CallKeys, results_of
 from vmap_conformance.samples.differentiable import for_derivatives
 
-_HUGE = 1e8  # as the stand-in for minus infinity in an attention mask, which would drown the rest
+_HUGE = 1e8  # larger entries, as in an attention mask, would hide errors in the others
 
 
-class _Enough(BaseException):
-    """No `except Exception` in the user's function may catch it."""
+class _EndOfPrefix(BaseException):
+    """Not an Exception, so that the user's function cannot catch it by accident."""
 
 
-def first_to_depart(
+def first_wrong_call(
     calls: Sequence[Call], case: Case, fails: Callable[[Case], bool], suspects: Collection[str]
 ) -> Call | None:
-    """The call that ends the shortest faulty prefix. A prefix returns the results of all its calls,
-    so every longer one is faulty as well. `suspects` are places to try first.
+    """The last call of the shortest prefix of the function that fails.
+
+    A prefix returns the results of all its calls, so every longer prefix fails too, and bisection
+    works. `suspects` are places to try first.
     """
     calls = [call for call in calls if "empty" not in call.place.op]  # their results are undefined
 
@@ -58,23 +60,23 @@ def _with_function(case: Case, function: Callable[..., Any]) -> Case | None:
     return replace(case, sample=sample, layouts=layouts, focus=None)
 
 
-def _cut_short(function: Callable[..., Any], wanted: Sequence[Key]) -> Callable[..., Any]:
+def _cut_short(function: Callable[..., Any], wanted: Sequence[CallKey]) -> Callable[..., Any]:
     included = set(wanted)
 
     def prefix(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        keys, results = Keys(inspect.currentframe()), list[Tensor]()
+        keys, results = CallKeys(inspect.currentframe()), list[Tensor]()
         depth = len(active_levels())
 
-        def on_call(called: Any, args: Any, kwargs: Any, carry_on: Callable[[], Any]) -> Any:
-            key, output = keys.of_present_call(called), carry_on()
-            # What a transform inside the function wraps cannot be returned from it.
+        def on_call(called: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
+            key, output = keys.of_current_call(called), proceed()
+            # A tensor of a transform inside the function must not escape from that transform.
             if key in included and len(active_levels()) == depth:
-                results.extend(map(_tamed, results_of(called, args, output)))
+                results.extend(map(_without_huge_entries, results_of(called, args, output)))
             if key == wanted[-1]:
-                raise _Enough
+                raise _EndOfPrefix
             return output
 
-        with suppress(_Enough), watching_calls(on_call):
+        with suppress(_EndOfPrefix), watching_calls(on_call):
             function(*args, **kwargs)
         return tuple(results)
 
@@ -83,8 +85,8 @@ def _cut_short(function: Callable[..., Any], wanted: Sequence[Key]) -> Callable[
     return prefix
 
 
-def _tamed(result: Tensor) -> Tensor:
-    """A copy, since a later call may write to the result."""
+def _without_huge_entries(result: Tensor) -> Tensor:
+    """Always a copy, since a later call may write to the result."""
     return (
         result.where(~(result.abs() > _HUGE), 0) if result.is_floating_point() else result.clone()
     )

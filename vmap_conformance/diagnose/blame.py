@@ -22,17 +22,18 @@ _READABLE = 10_000  # elements in a repro
 def explain_with_blame(
     evaluator: Evaluator, result: Result, tally: Tally, suspects: Collection[str]
 ) -> Explanation:
-    """It runs aside, since it switches rules on and shrinks inputs that kernels may crash on."""
+    """Runs in a forked child, since it turns the rules on and tries inputs that may crash."""
     bare = Explanation(result)
     if not tally.worst:
         return bare
     warm_up()
-    return last_answer(partial(_ever_fuller, evaluator, result, tally, suspects), bare)
+    return last_answer(partial(_explanations, evaluator, result, tally, suspects), bare)
 
 
-def _ever_fuller(
+def _explanations(
     evaluator: Evaluator, result: Result, tally: Tally, suspects: Collection[str]
 ) -> Iterator[Explanation]:
+    """Each is more complete than the one before, so a crash loses only the last step."""
     plain = [(case, ruling) for case, ruling in tally.worst if case.is_plain]
     case, ruling = telling_case(plain or tally.worst)
     check = result.check
@@ -41,14 +42,14 @@ def _ever_fuller(
 
     culprit = _culprit(evaluator, check, case, ruling, suspects)
     blame += [("where", str(culprit.place))] * bool(str(culprit.place))
-    checks = [check, *([culprit.alone.check] if culprit.alone else [])]
+    checks = [check, *([culprit.isolated.check] if culprit.isolated else [])]
     blame += [("remedy", text) for text in known_remedies(culprit.place, ruling, checks)]
     blame += [("finding", cause.advice) for cause in known_causes(culprit.place, ruling, checks)]
     yield Explanation(result, (*blame, *facts))
 
     full = Explanation(result, tuple(facts))
-    if part := culprit.alone:
-        # Each step of shrinking a wrong derivative costs another conviction.
+    if part := culprit.isolated:
+        # Shrinking a wrong derivative is slow: each step needs finite differences again.
         is_worth_it = work_of(case.sample) <= SMALL_WORK or part.case.sample.size > _READABLE
         shrinks = result.status.is_fault and (is_worth_it or not part.case.wrt)
         full = explain_case(part.evaluator, result, part.check, part.case, shrinks=shrinks)

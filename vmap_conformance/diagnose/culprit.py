@@ -11,9 +11,14 @@ from vmap_conformance._torch.hooks import fallbacks_raising
 from vmap_conformance._torch.pytree import tree_leaves
 from vmap_conformance.checks.case import Case, Trial
 from vmap_conformance.checks.registry import check_named
-from vmap_conformance.diagnose.bisection import first_to_depart
+from vmap_conformance.diagnose.bisection import first_wrong_call
 from vmap_conformance.diagnose.location import Place
-from vmap_conformance.diagnose.single_call import Alone, Context, alone, first_to_show
+from vmap_conformance.diagnose.single_call import (
+    Context,
+    IsolatedCall,
+    isolate,
+    isolate_first_faulty,
+)
 from vmap_conformance.diagnose.trace import Trace
 from vmap_conformance.judge.answer import ask_reference, ask_transform
 from vmap_conformance.judge.compare import Tolerance, difference, difference_in_form
@@ -27,7 +32,7 @@ _FAR_OFF = 20  # tolerances, of the largest entry
 
 class Culprit(NamedTuple):
     place: Place = Place()
-    alone: Alone | None = None  # if the call is one of several, and shows the fault by itself
+    isolated: IsolatedCall | None = None  # if one call of several shows the fault by itself
 
 
 def find_culprit(
@@ -45,19 +50,19 @@ def find_culprit(
         if error:
             place, call = trace.source_of(error)
             is_part = call and call.returns_a_tensor and trace.calls not in ([], [call])
-            return Culprit(place, alone(call, context, shows) if call and is_part else None)
+            return Culprit(place, isolate(call, context, shows) if call and is_part else None)
         if len(trace.calls) == 1:
             return Culprit(trace.calls[0].place)
         if "compile" not in check:
             # The judge needs hundreds of calls to convict, so it only confirms a rough search.
-            search = partial(first_to_depart, trace.calls, case, suspects=suspects)
+            search = partial(first_wrong_call, trace.calls, case, suspects=suspects)
             if "values" in ruling.codes:
                 call = search(lambda x: _is_far_off(trial_of(x)))
-                if call and (found := alone(call, context, shows)):
+                if call and (found := isolate(call, context, shows)):
                     return Culprit(call.place, found)
             if call := search(lambda x: shows(try_case(x)[1])):
-                return Culprit(call.place, alone(call, context, shows))
-    found = first_to_show(trace.calls, context, shows)
+                return Culprit(call.place, isolate(call, context, shows))
+    found = isolate_first_faulty(trace.calls, context, shows)
     return Culprit(found.call.place, found) if found else Culprit()
 
 

@@ -47,7 +47,7 @@ class Place(NamedTuple):
 
 
 def frames_below(entry: FrameType | None = None) -> Frames:
-    """The present Python stack, out to but without `entry`."""
+    """The current Python stack, up to but not including `entry`."""
     stack = traceback.walk_stack(inspect.currentframe())
     return list(takewhile(lambda pair: pair[0] is not entry, stack))
 
@@ -59,7 +59,7 @@ def place_of_call(function: Any, frames: Frames) -> Place:
 
 
 def place_of_error(error: BaseException) -> Place:
-    """For an error that no op raised: the user's own, or one of torch's Python code."""
+    """For an error that no op raised, but the user's code or torch's Python code."""
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
     entered = [frame for frame, _ in takewhile(lambda pair: not _is_users(pair[0]), frames)]
     for frame in entered:
@@ -86,7 +86,7 @@ def name_of(function: Any) -> str:
 
 
 def site_of(frames: Frames) -> str:
-    """The innermost line outside torch or, in a model made of torch's modules alone, in those."""
+    """The innermost line of user code. If there is none, that of one of torch's modules."""
     in_modules = (pair for pair in frames if is_in_public_torch(pair[0]) and _owner(pair[0]))
     return next(iter(users_sites(frames) or _sites(in_modules)), "")
 
@@ -96,7 +96,7 @@ def users_sites(frames: Frames) -> tuple[str, ...]:
 
 
 def is_made_by_a_transform(frames: Frames) -> bool:
-    """Whether the call is a transform's own, as the `split` by which jacrev shapes its result."""
+    """Whether a transform itself makes the call, as jacrev calls `split` on its result."""
     for frame, _ in frames:
         if _is_users(frame):
             break

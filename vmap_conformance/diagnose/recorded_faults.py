@@ -17,12 +17,12 @@ from vmap_conformance.results.result import Key, Status, Verdict, Verdicts
 from vmap_conformance.results.store import SHIPPED, Store
 from vmap_conformance.results.target import Target
 
-# Where the record may have an alias of `torch.NAME` or `Tensor.NAME`.
+# Where the expect files may have an alias of `torch.NAME` or `Tensor.NAME`.
 _NAMESPACES = ("", "linalg.", "nn.functional.", "special.")
 
 
 def recorded(function: str, target: Target | None = None) -> Verdicts:
-    """The verdicts on every variant of a function, named as `torch.Tensor.add_` is."""
+    """The recorded verdicts of every variant of a function, such as `torch.Tensor.add_`."""
     by_op = _by_op(target or installed_target())
     return by_op.get(recorded_name(function), {})
 
@@ -52,20 +52,20 @@ def recorded_causes(
         for key, verdict in recorded(function, installed_target(with_rules)).items()
         if key.check in checks and verdict.status is status
         for finding in known_issues().behind(*key, verdict)
-        if finding.id != "unbatched-output"  # vmap's own, which any op may show
+        if finding.id != "unbatched-output"  # a fault of vmap itself, not of this op
     )
     return list(dict.fromkeys(found))
 
 
 @cache
 def installed_target(rules: bool = False) -> Target:
-    """The nearest on record."""
+    """The recorded target that is nearest to the installed torch."""
     wanted = Options(rules=rules).target()
     return Store(SHIPPED).nearest(wanted) or wanted
 
 
 def release_that_fixed(function: str, checks: Iterable[str], verdict: Verdict) -> str | None:
-    """The first release after this one in which the record no longer has this verdict."""
+    """The first release after this one whose expect file no longer has this verdict."""
     codes = set(verdict.reason.split())
     alike = [
         key
@@ -76,13 +76,13 @@ def release_that_fixed(function: str, checks: Iterable[str], verdict: Verdict) -
     for later in _later_targets():
         there = recorded(function, later)
         found = [there[key] for key in alike if key in there]
-        if found and all(_is_rid_of(each, verdict) for each in found):
+        if found and all(_is_fixed(each, verdict) for each in found):
             return later.torch
     return None
 
 
 def load_record() -> None:
-    """Reads it now, so that each forked child need not."""
+    """Fills this module's caches, so that each forked child need not."""
     for target in (installed_target(), *_later_targets()):
         _by_op(target)
     known_issues()
@@ -96,7 +96,7 @@ def _later_targets() -> list[Target]:
     return [each for each in alike if each.release > now.release]
 
 
-def _is_rid_of(later: Verdict, verdict: Verdict) -> bool:
+def _is_fixed(later: Verdict, verdict: Verdict) -> bool:
     if later.status is Status.FALLBACK:
         return set(later.reason.split()).isdisjoint(verdict.reason.split())
     return later.status is Status.PASS

@@ -39,7 +39,7 @@ _HAS_A_SPECIFIC_WORKAROUND = {
 }
 
 
-class _FollowingApi:
+class _ApiWithOurVmap:
     """torch.func with `batch_rules.vmap` for its vmap."""
 
     ran_lanes_apart = False
@@ -90,7 +90,7 @@ def known_remedies(place: Place, ruling: Ruling, checks: Iterable[str]) -> Itera
 
 
 def known_causes(place: Place, ruling: Ruling, checks: Iterable[str]) -> list[Finding]:
-    """The findings on record that fit the op, the checks and, for an error, its message."""
+    """The findings that fit the op, the checks and, for an error, its message."""
     by_id = known_issues().findings
     if named := [by_id[code] for code in sorted(ruling.codes) if code in by_id]:
         return named  # a limitation of torch's machinery, whose reason code is its id
@@ -101,7 +101,7 @@ def known_causes(place: Place, ruling: Ruling, checks: Iterable[str]) -> list[Fi
 
 
 def _with_their_parts(checks: Iterable[str]) -> set[str]:
-    """The record has `jacfwd_jacfwd`, but not `vmap_jacfwd_jacfwd`."""
+    """Adds each sub-stack, since `jacfwd_jacfwd` is recorded but `vmap_jacfwd_jacfwd` is not."""
     return {
         "_".join(steps[start:end])
         for steps in (check.split("_") for check in checks)
@@ -110,12 +110,12 @@ def _with_their_parts(checks: Iterable[str]) -> set[str]:
 
 
 def tried_remedies(evaluator: Evaluator, check: str, case: Case, before: Ruling) -> Iterator[str]:
-    """Runs the case again with batch_rules, and tells what that changes for the better."""
+    """Runs the case again with batch_rules, and reports any improvement."""
     with batch_rules.enabled(), evaluator.trying(check) as try_case:
         after = try_case(case)[1]
     remedy, name = RULES_REPAIR_IT, "batch_rules"
     if after.status in (Status.UNSUPPORTED, Status.ERROR) and case.layouts:
-        following = _FollowingApi()
+        following = _ApiWithOurVmap()
         vectorised = _FOLLOWS if "data-dependent" in after.codes else _WORKS_TOO
         with evaluator.trying(check, api=following) as try_case:
             followed = try_case(case)[1]

@@ -1,4 +1,4 @@
-"""Makes one recorded call again by itself, under the same transforms, before the judge."""
+"""Takes one traced call out of its function, and judges it under the same transforms."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
@@ -31,8 +31,8 @@ _MAX_LANES = 4
 Shows = Callable[[Ruling], bool]
 
 
-class Alone(NamedTuple):
-    """A case of a single call that shows the fault."""
+class IsolatedCall(NamedTuple):
+    """One call of a larger function, as a case of its own that still shows the fault."""
 
     call: Call
     evaluator: Evaluator
@@ -42,34 +42,39 @@ class Alone(NamedTuple):
 
 
 class Context(NamedTuple):
-    """What a call inherits from the whole, and its own record does not tell."""
+    """What a call inherits from the function around it, which its trace does not hold."""
 
     op: Op = Op("", print, lambda _: (), traits=USERS_TRAITS, max_elements=None)
     backward_passes: int = 0  # of plain autograd, around all transforms
     autocast: bool = False
 
 
-def first_to_show(calls: Sequence[Call], context: Context, shows: Shows) -> Alone | None:
-    """Calls that repeat an earlier one but for their data come last, since few faults need them."""
+def isolate_first_faulty(
+    calls: Sequence[Call], context: Context, shows: Shows
+) -> IsolatedCall | None:
+    """The first call that shows the fault in isolation.
+
+    Calls that differ from an earlier one only in their data are tried last.
+    """
     firsts: dict[Hashable, Call] = {}
     repeats = [call for call in calls if firsts.setdefault(_signature(call), call) is not call]
     doubtful = None
     for call in (*firsts.values(), *repeats):
-        if found := alone(call, context, shows):
+        if found := isolate(call, context, shows):
             if not _may_need_symmetry(found):
                 return found
             doubtful = doubtful or found
     return doubtful
 
 
-def alone(call: Call, context: Context, shows: Shows) -> Alone | None:
-    with suppress(Exception):  # not every call can be made outside its program
+def isolate(call: Call, context: Context, shows: Shows) -> IsolatedCall | None:
+    with suppress(Exception):  # some calls work only inside their program
         for check, case in _cases(call, context):
             evaluator = Evaluator(case.sample.op, effort=Effort(budget=1))
             with evaluator.trying(check) as try_case:
                 ruling = try_case(case)[1]
             if shows(ruling):
-                return Alone(call, evaluator, check, case, ruling)
+                return IsolatedCall(call, evaluator, check, case, ruling)
     return None
 
 
@@ -78,8 +83,8 @@ def _signature(call: Call) -> Hashable:
     return call.function, repr((call.levels, operands, list(call.template.constants())))
 
 
-def _may_need_symmetry(found: Alone) -> bool:
-    """Finite differences of `cholesky` or `eigh` alone leave the symmetric matrices."""
+def _may_need_symmetry(found: IsolatedCall) -> bool:
+    """Finite differences make the input of `cholesky` or `eigh` asymmetric: a false alarm."""
     tensors = found.case.sample.tensors
     is_symmetric = any(is_hermitian(x) and x.shape[-1] > 1 for x in tensors if is_inexact(x))
     return is_symmetric and "derivative" in found.ruling.codes
@@ -103,7 +108,8 @@ def _cases(call: Call, context: Context) -> Iterator[tuple[str, Case]]:
             check = "_".join(stack.names)
             case = Case(sample, layouts, sample.wrt if stack.modes else ())
             case = replace(case, autocast=context.autocast)
-            # Whole tensors keep the batch dim where it lies; projections bring finite differences.
+            # The plain case keeps the batch dims as they were. The projected one is small enough
+            # for finite differences.
             if layouts and len(stack.modes) < 2 and JACOBIANS.isdisjoint(stack.names):
                 yield check, case
             if stack.modes or not layouts:
@@ -112,7 +118,7 @@ def _cases(call: Call, context: Context) -> Iterator[tuple[str, Case]]:
 
 
 def _steps(call: Call, backward_passes: int, differentiates: bool) -> list[tuple[str, int]]:
-    """The stack that the call is under, outermost first, each step with its level."""
+    """The transforms around the call, outermost first, each with its functorch level."""
     batching = {number for operand in call.operands for number in operand.batch_dims}
     steps: list[tuple[str, int]] = []
     for number, kind in reversed(call.levels):
@@ -168,5 +174,5 @@ def _sample(call: Call, whole: Op, sizes: dict[int, int]) -> Sample:
     )
 
 
-# A lambda, which a repro script spells out, where it would import a function by its name.
+# A lambda, so that a repro script writes its body out. A named function would be imported.
 _assigned: Callable[..., Any] = lambda x, index, value: (x.__setitem__(index, value), x)[1]  # noqa: E731

@@ -30,11 +30,11 @@ from vmap_conformance.ops.tensors import copy_with_storage
 from vmap_conformance.samples.sample import Sample
 
 _NAMESPACES = ("func", "nn.functional", "linalg", "fft", "special", "masked", "signal.windows")
-_MAX_ELEMENTS = 500_000  # that a script spells out; further tensors get stand-ins of their shape
+_MAX_ELEMENTS = 500_000  # written out per script; later tensors are replaced by random ones
 
 
 class Source:
-    """Collects what the expressions it has written need above them."""
+    """Writes expressions, and collects the imports, definitions and constants that they need."""
 
     def __init__(self) -> None:
         self.imports: set[str] = set()

@@ -31,7 +31,7 @@ from vmap_conformance.diagnose.location import (
 )
 from vmap_conformance.samples.template import Template
 
-Key = tuple[Place, int]  # a place, and how often the run has come to it before
+CallKey = tuple[Place, int]  # a place, and how many calls were made there before
 
 _MAX_COPIED = 100_000  # elements; a larger operand is copied only if the call itself writes to it
 
@@ -39,7 +39,7 @@ _MAX_COPIED = 100_000  # elements; a larger operand is copied only if the call i
 @dataclass(eq=False)
 class Call:
     function: Any
-    key: Key
+    key: CallKey
     levels: list[Level]
     template: Template
     operands: list[Unwrapped]
@@ -54,15 +54,15 @@ def results_of(function: Any, args: tuple[Any, ...], output: Any) -> list[Tensor
     return tensors_in(args[0] if function is Tensor.__setitem__ else output)
 
 
-class Keys:
-    """Names calls alike in a transformed run and in a loop, which may differ in other calls."""
+class CallKeys:
+    """Gives a call the same key under a transform and in a loop, even if other calls differ."""
 
     def __init__(self, entry: FrameType | None) -> None:
         self._entry = entry
         self._visits: Counter[Place] = Counter()
 
-    def of_present_call(self, function: Any) -> Key | None:
-        """None if it is a transform's own call."""
+    def of_current_call(self, function: Any) -> CallKey | None:
+        """None if a transform makes the call, and not the user's function."""
         frames = frames_below(self._entry)
         if is_made_by_a_transform(frames):
             return None
@@ -79,10 +79,10 @@ class Trace:
         self._known_nodes: set[Any] = set()
 
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, with its calls recorded. Their backward passes are followed afterwards."""
+        """Wraps `function` so that its calls are recorded, and later their backward nodes."""
 
         def traced(*args: Any, **kwargs: Any) -> Any:
-            with self._recording(Keys(inspect.currentframe())):
+            with self._recording(CallKeys(inspect.currentframe())):
                 return function(*args, **kwargs)
 
         return traced
@@ -96,15 +96,15 @@ class Trace:
         return place_of_error(error), None
 
     @contextmanager
-    def _recording(self, keys: Keys) -> Iterator[None]:
+    def _recording(self, keys: CallKeys) -> Iterator[None]:
         with watching_calls(partial(self._on_call, keys)):
             yield
 
     def _on_call(
-        self, keys: Keys, function: Any, args: Any, kwargs: Any, carry_on: Callable[[], Any]
+        self, keys: CallKeys, function: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]
     ) -> Any:
-        if (key := keys.of_present_call(function)) is None:
-            return carry_on()
+        if (key := keys.of_current_call(function)) is None:
+            return proceed()
         template, tensors = Template.split(args, kwargs)
         levels = active_levels()
         may_write = key[0].op.endswith("_") or bool(kwargs.get("inplace"))
@@ -117,7 +117,7 @@ class Trace:
                 if function is Tensor.register_hook
                 else nullcontext()
             ):
-                output = carry_on()
+                output = proceed()
         except Exception as error:
             self._raised = error, call
             call.returns_a_tensor = not key[0].op.endswith(_CONVERSIONS)
@@ -136,7 +136,7 @@ class Trace:
         tensor.register_hook(lambda _: setattr(self, "_in_backward", None))
 
     def _claim_nodes(self, tensors: Iterable[Tensor | None], call: Call | None) -> None:
-        """Charges to `call` the autograd nodes behind these tensors that nothing has claimed."""
+        """Attributes to `call` each autograd node behind these tensors that is not yet known."""
         pending = [node for x in tensors if x is not None for node in backward_nodes(x)]
         while pending:
             node = pending.pop()

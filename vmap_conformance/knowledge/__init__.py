@@ -1,1 +1,1 @@
-"""What is already known of torch: root causes, advice and op names. Nothing imports torch."""
+"""What is already known of torch: findings, refusals and op names. Nothing here imports torch."""

@@ -37,11 +37,11 @@ _RULES_WORDS = {
 
 
 @dataclass(frozen=True)
-class Standing:
-    """Where one finding stands, among the targets of one device and dtype."""
+class AffectedTargets:
+    """Which releases have one finding, with and without batch_rules, on one device and dtype."""
 
     presence: dict[Target, Presence]
-    results: dict[Target, list[Key]]  # the faults that map to it
+    results: dict[Target, list[Key]]  # the faults that it explains
 
     @property
     def ops(self) -> list[str]:
@@ -58,7 +58,7 @@ class Standing:
 
     @property
     def with_rules(self) -> Presence:
-        """On the earliest release that has the finding."""
+        """Whether batch_rules repairs it, on the earliest release that has it."""
         for target, presence in self.presence.items():
             if target.rules and (self.results[target] or self.results.get(target.stock)):
                 return presence
@@ -70,12 +70,12 @@ class Standing:
         return _RULES_WORDS[self.with_rules]
 
 
-def standings(
+def affected_targets(
     known: KnownIssues, grids: Mapping[Target, Grid], ops: Iterable[str] | None = None
-) -> dict[str, Standing]:
-    """By id, for each finding that some fault of these ops maps to.
+) -> dict[str, AffectedTargets]:
+    """By finding id, for each finding that explains a recorded fault of these ops.
 
-    A finding is judged on the first device and dtype that show it, the default ones if they do.
+    Each is described for float64 on CPU if it occurs there, or else where it first occurs.
     """
     chosen = None if ops is None else set(ops)
     results: dict[str, dict[Target, list[Key]]] = defaultdict(lambda: defaultdict(list))
@@ -85,10 +85,12 @@ def standings(
             for check, verdict in grid[op].items():
                 for finding in known.behind(op, check, verdict, target.dtype):
                     results[finding.id][target].append(Key(op, check))
-    return {id: _standing(results[id], grids) for id in known.findings if id in results}
+    return {id: _of_finding(results[id], grids) for id in known.findings if id in results}
 
 
-def _standing(results: Mapping[Target, list[Key]], grids: Mapping[Target, Grid]) -> Standing:
+def _of_finding(
+    results: Mapping[Target, list[Key]], grids: Mapping[Target, Grid]
+) -> AffectedTargets:
     def family(target: Target) -> tuple[bool, str, str]:
         return target.stock != Target(target.torch), target.device, target.dtype
 
@@ -107,4 +109,4 @@ def _standing(results: Mapping[Target, list[Key]], grids: Mapping[Target, Grid])
         is_whole = all(check in grid.get(op, ()) for op, _ in keys for check in DEFAULT_CHECKS)
         return Presence.ABSENT if is_whole else Presence.NOT_SEEN
 
-    return Standing({target: presence(target) for target in targets}, own)
+    return AffectedTargets({target: presence(target) for target in targets}, own)

@@ -23,10 +23,10 @@ _OVERLOAD_FIELDS = ("overloads", "forward", "backward")
 class OpNames:
     spellings: tuple[str, ...] = ()  # such as torch.add, F.relu, Tensor.add_ and +
     modules: tuple[str, ...] = ()  # such as nn.LSTM
-    overloads: tuple[str, ...] = ()  # those that the op itself calls, such as aten::lstm.input
-    forward: tuple[str, ...] = ()  # those too, and all that they come down to
-    backward: tuple[str, ...] = ()  # those that only its derivatives reach
-    is_test_op: bool = False  # one that exists only in torch's tests
+    overloads: tuple[str, ...] = ()  # called directly by the op, such as aten::lstm.input
+    forward: tuple[str, ...] = ()  # the same, and every overload that runs inside them
+    backward: tuple[str, ...] = ()  # the overloads that only its derivatives run
+    is_test_op: bool = False  # it exists only in torch's tests
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class NameIndex:
     torch: str  # the release that it was made from
     ops: Mapping[str, OpNames]
     support: Mapping[str, str]  # for every aten overload, a key of SUPPORT
-    unswept: tuple[str, ...] = ()  # public functions and modules that no op stands for
+    unswept: tuple[str, ...] = ()  # public functions and modules that no op of the sweep tests
 
     def to_json(self) -> str:
         """A line per op, so that a change reads well in a diff."""

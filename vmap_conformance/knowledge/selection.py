@@ -72,5 +72,5 @@ def _ops_reaching(patterns: str, known: Sequence[str], search: NameSearch) -> It
             raise search.unknown("overload", word if "::" in word else f"aten::{word}")
         overloads.update(named)
     yield from search.reaching(overloads)
-    # Those of a later release may reach anything.
+    # An op of a later release is not in the index, and may reach anything.
     yield from (op for op in known if op not in shipped_index().ops)

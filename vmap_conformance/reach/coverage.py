@@ -26,7 +26,7 @@ NAMESPACES = (
     *("torch", "torch.nn.functional", "torch.linalg"),
     *("torch.fft", "torch.special", "torch._C._nn"),
 )
-# The other checks repeat these ones' ops in other layouts.
+# The other checks call the same ops, only with other batch dims.
 _CHECKS = ("vmap", "vmap_inplace", "vmap_random", "vmap_grad", "vmap_jvp")
 _SUPPORT = ("rule", "decomposition", "fallback", "nothing")
 

@@ -15,13 +15,16 @@ from vmap_conformance._torch.call_watch import watching_calls
 from vmap_conformance._torch.module_db import module_calls
 from vmap_conformance._torch.overloads import overloads_of
 from vmap_conformance.knowledge.name_keys import packet_of
-from vmap_conformance.reach.spellings import public_functions
+from vmap_conformance.reach.public_names import public_functions
 
 _CALL = re.compile(r"\b(F|torch|input)\.(\w+)\(")
 
 
 def spellings_by_module(known: Collection[str]) -> dict[str, set[str]]:
-    """Those among `known`. Any other function that a module calls stands for its aten ops."""
+    """The functions in `known` that each module calls.
+
+    Any other function counts as those in `known` that are named after its aten ops.
+    """
     seen = _seen_in_runs(known)
     found = {}
     for name, cls in vars(nn).items():

@@ -14,7 +14,7 @@ from vmap_conformance.knowledge.name_keys import packet_of
 from vmap_conformance.knowledge.names import NameIndex, OpNames
 from vmap_conformance.reach import overloads as reach
 from vmap_conformance.reach.modules import spellings_by_module
-from vmap_conformance.reach.spellings import public_functions, spellings_by_op
+from vmap_conformance.reach.public_names import public_functions, spellings_by_op
 from vmap_conformance.results.result import Result
 from vmap_conformance.runner.sandbox import Sandbox
 from vmap_conformance.runner.session import Session
@@ -78,7 +78,7 @@ def _overloads_of(op: str, sandbox: Sandbox, warn: Callable[[str], None]) -> OpN
 
 
 def _computes(names: OpNames) -> bool:
-    """A module's views and empty states are not what its user asks about."""
+    """False for views and factories, which a user who looks up a module does not mean."""
     return not all(map(only_arranges_data, names.overloads))
 
 

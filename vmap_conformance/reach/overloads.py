@@ -90,7 +90,7 @@ def reach_of(session: Session, op: str, check: str) -> Reach:
 
 
 def run_each_kind_of_case(evaluator: Evaluator, check: str) -> None:
-    """Without references, and in one layout only, since another reaches nothing new."""
+    """Runs only the transform, for one choice of batch dims. Others reach nothing new."""
     pool = evaluator.pools[0]
     kinds: dict[object, Case] = {}
     for case in cases_of(check, pool):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from textwrap import indent
 
-from vmap_conformance.knowledge.affected_targets import Presence, Standing
+from vmap_conformance.knowledge.affected_targets import AffectedTargets, Presence
 from vmap_conformance.knowledge.findings import KINDS, Finding
 from vmap_conformance.knowledge.known_issues import KnownIssues
 from vmap_conformance.text import filled, listed, plural
@@ -30,38 +30,38 @@ The last line of each snippet states what torch promises, and fails. The snippet
 """
 
 
-def _standing_text(standing: Standing) -> str:
-    return f"{standing.releases[:1].upper()}{standing.releases[1:]}; {standing.rules}."
+def _status_text(where: AffectedTargets) -> str:
+    return f"{where.releases[:1].upper()}{where.releases[1:]}; {where.rules}."
 
 
-def in_brief(finding: Finding, standing: Standing | None) -> Iterator[str]:
-    seen = _standing_text(standing) if standing else "These expect files do not show it."
+def in_brief(finding: Finding, where: AffectedTargets | None) -> Iterator[str]:
+    seen = _status_text(where) if where else "These expect files do not show it."
     yield f"  - {finding.title} [{finding.id}]. {seen}"
     yield f"    When: {finding.when} Workaround: {finding.workaround}"
 
 
-def in_full(finding: Finding, standing: Standing | None, script: str) -> Iterator[str]:
+def in_full(finding: Finding, where: AffectedTargets | None, script: str) -> Iterator[str]:
     yield f"{finding.title} [{finding.id}, {finding.reach}]"
     yield finding.what
     yield f"When: {finding.when}"
     yield f"Workaround: {finding.workaround}"
-    if standing:
-        yield _standing_text(standing)
-        yield f"Ops: {listed(standing.ops, 12)}."
+    if where:
+        yield _status_text(where)
+        yield f"Ops: {listed(where.ops, 12)}."
     yield from (f"Upstream: {address}" for address in finding.upstream)
     yield "Repro, whose last line fails:"
     yield from ["", *indent(script, "\t").splitlines()]
 
 
-def headline(known: KnownIssues, standings: Mapping[str, Standing]) -> str:
+def headline(known: KnownIssues, affected: Mapping[str, AffectedTargets]) -> str:
     """Counts the root causes in torch itself, for the earliest recorded release."""
-    releases = {t.release: t.torch for standing in standings.values() for t in standing.presence}
+    releases = {t.release: t.torch for where in affected.values() for t in where.presence}
     if not releases:
         return "No fault is on record."
     release = releases[min(releases)]
 
     def is_counted(finding: Finding) -> bool:
-        results = standings[finding.id].results if finding.id in standings else {}
+        results = affected[finding.id].results if finding.id in affected else {}
         is_present = any(keys for t, keys in results.items() if t.torch == release and not t.rules)
         return is_present and finding.kind != "test-op"
 
@@ -72,7 +72,7 @@ def headline(known: KnownIssues, standings: Mapping[str, Standing]) -> str:
 
     def repaired(some: list[Finding]) -> int:
         mended = (Presence.ABSENT, Presence.NOT_SEEN)
-        return sum(standings[finding.id].with_rules in mended for finding in some)
+        return sum(affected[finding.id].with_rules in mended for finding in some)
 
     return (
         f"The faults of torch {release} come from {plural(len(counted), 'root cause')}. "
@@ -82,24 +82,24 @@ def headline(known: KnownIssues, standings: Mapping[str, Standing]) -> str:
     )
 
 
-def as_markdown(known: KnownIssues, standings: Mapping[str, Standing]) -> str:
-    summary = filled(headline(known, standings))
+def as_markdown(known: KnownIssues, affected: Mapping[str, AffectedTargets]) -> str:
+    summary = filled(headline(known, affected))
     lines = [_INTRODUCTION.format(headline=summary, preamble=known.preamble)]
     findings = known.findings.values()
     for kind, heading in KINDS.items():
         entries = sorted((f for f in findings if f.kind == kind), key=lambda f: not f.ordinary)
         lines += [f"## {heading}\n"] * bool(entries)
-        lines += ["\n".join(_entry(finding, standings.get(finding.id))) for finding in entries]
+        lines += ["\n".join(_entry(finding, affected.get(finding.id))) for finding in entries]
     return "\n".join(lines)
 
 
-def _entry(finding: Finding, standing: Standing | None) -> Iterator[str]:
+def _entry(finding: Finding, where: AffectedTargets | None) -> Iterator[str]:
     yield f'<a id="{finding.id}"></a>\n\n### {finding.title}\n'
     yield filled(f"**{finding.reach.capitalize()}.** {finding.what}") + "\n"
     items = {"When": finding.when, "Workaround": finding.workaround}
-    if standing:
-        items["Status"] = _standing_text(standing).replace("batch_rules", "`batch_rules`")
-        items["Ops"] = listed([f"`{op}`" for op in standing.ops], 12)
+    if where:
+        items["Status"] = _status_text(where).replace("batch_rules", "`batch_rules`")
+        items["Ops"] = listed([f"`{op}`" for op in where.ops], 12)
     if finding.upstream:
         items["Upstream"] = listed([f"<{address}>" for address in finding.upstream])
     items["Id"] = f"`{finding.id}`"

@@ -7,22 +7,22 @@ from itertools import groupby
 
 from vmap_conformance.errors import UsageError
 from vmap_conformance.knowledge import glossary
-from vmap_conformance.knowledge.affected_targets import Standing, standings
+from vmap_conformance.knowledge.affected_targets import AffectedTargets, affected_targets
 from vmap_conformance.knowledge.findings import Finding
 from vmap_conformance.knowledge.known_issues import KnownIssues, known_issues, known_issues_of
 from vmap_conformance.knowledge.name_keys import MESSAGE, QUALIFIED_OP
 from vmap_conformance.knowledge.name_search import Meaning, NameSearch
 from vmap_conformance.knowledge.names import SUPPORT, index_for
 from vmap_conformance.reports import finding_text
-from vmap_conformance.reports.safety import EVERYDAY_CHECKS, Record, Safety
+from vmap_conformance.reports.safety import EVERYDAY_CHECKS, OpResults, Safety
 from vmap_conformance.results.check_names import in_order
 from vmap_conformance.results.result import Status
 from vmap_conformance.results.store import Store
 from vmap_conformance.results.target import Target
 from vmap_conformance.text import listed, plural
 
-_MAX_TEXT = 20_000  # of a traceback, the end says most
-_MAX_INDIRECT_OPS = 8  # the faults of more say nothing of an overload that they merely reach
+_MAX_TEXT = 20_000  # characters, taken from the end, where a traceback has its error
+_MAX_INDIRECT_OPS = 8  # if more ops reach an overload, their faults say nothing about it
 _MAX_CORNERS = 3
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _FALLBACK = "not yet implemented the batching rule"
@@ -47,7 +47,7 @@ def _subject(meaning: Meaning) -> str:
 
 class Lookup:
     def __init__(self, store: Store, release: str | None, shows_all: bool = False) -> None:
-        """It speaks of the recorded release that is nearest to `release`."""
+        """The answers are for the recorded release that is nearest to `release`."""
         self._index = index_for(store.own_ops)
         target = store.nearest(Target(release or self._index.torch))
         if target is None:
@@ -66,19 +66,19 @@ class Lookup:
     def release(self) -> str:
         return self._target.torch
 
-    def _standings_of(self, some: Sequence[Finding]) -> dict[str, Standing]:
+    def _affected_by(self, some: Sequence[Finding]) -> dict[str, AffectedTargets]:
         known = KnownIssues(some)
-        found = standings(known, self._grids)
+        found = affected_targets(known, self._grids)
         if len(found) == len(some):
             return found
         others = [target for target in self._store.targets() if target not in self._grids]
-        return standings(known, self._grids | self._store.grids(others))
+        return affected_targets(known, self._grids | self._store.grids(others))
 
     def answer(self, question: str) -> list[str]:
         text = " ".join(_COLOUR.sub("", question[-_MAX_TEXT:]).split())
         if finding := self._known.findings.get(text.lower()):
-            standing = self._standings_of([finding]).get(finding.id)
-            return list(finding_text.in_full(finding, standing, self._known.script(finding)))
+            where = self._affected_by([finding]).get(finding.id)
+            return list(finding_text.in_full(finding, where, self._known.script(finding)))
         parts = list(self._about_message(text)) if re.match(MESSAGE, text) else []
         if not parts and (meaning := self._search.meaning(text)):
             parts = [list(self._about(meaning))]
@@ -109,7 +109,7 @@ class Lookup:
         lines = [f"torch refuses this. {refusal.explanation}"] if refusal else []
         lines += [glossary.FALLBACK_WARNING] * (_FALLBACK in text.lower())
         if raising:
-            found = self._standings_of(raising)
+            found = self._affected_by(raising)
             own = [f for f in raising if f.id in found and ops.intersection(found[f.id].ops)]
             # Such a message may come from another op than one that the text happens to name.
             meanings = meanings if own or "::" in text else []
@@ -129,28 +129,28 @@ class Lookup:
             yield f"{name} is reached by {plural(len(ops), 'op')}: {listed(ops, 6)}."
             yield "Look one of them up, or run them all with `vmap-conformance run --reaching`."
         else:
-            record = Record(ops, self._grids, self._known)
-            yield self._headline(_subject(meaning), record)
-            yield from self._faults(record)
-            yield from self._limits(record)
-            yield f"In {' In '.join(self._releases(record))}"
+            results = OpResults(ops, self._grids, self._known)
+            yield self._headline(_subject(meaning), results)
+            yield from self._faults(results)
+            yield from self._limits(results)
+            yield f"In {' In '.join(self._releases(results))}"
             yield f"{'Reached by' if meaning.is_indirect else 'Tested as'}: {listed(ops, 6)}."
 
     def _support(self, meaning: Meaning) -> Iterator[str]:
         support = self._index.support
         # The rules of `item` and `nonzero` are there only to raise a clear error.
-        is_refused = Record(meaning.ops, self._grids, self._known).is_refused(self._target)
+        is_refused = OpResults(meaning.ops, self._grids, self._known).is_refused(self._target)
         for kind, text in SUPPORT.items():
             if names := [name for name in meaning.overloads if support.get(name) == kind]:
                 subject = "Each of " * (len(names) > 1) + listed(names, 4)
                 doubt = ", which may only refuse the call" * (kind == "rule" and is_refused)
                 yield f"{subject}: in torch {self._index.torch}, {text}{doubt}."
 
-    def _headline(self, name: str, record: Record) -> str:
-        safety, with_rules = record.safety(self._target), record.safety(self._with_rules)
+    def _headline(self, name: str, results: OpResults) -> str:
+        safety, with_rules = results.safety(self._target), results.safety(self._with_rules)
         line = f"{name}: ordinary use {safety} in torch {self._target.torch}"
         if safety in (Safety.WRONG, Safety.RAISES, Safety.DTYPE, Safety.REFUSED):
-            checks = record.checks_by_safety(self._target)
+            checks = results.checks_by_safety(self._target)
             line += f", under {listed(checks[safety], 5)}"
             # The worst may be under a rare check, and must not hide how the usual ones fare.
             for other in (Safety.RAISES, Safety.DTYPE, Safety.REFUSED, Safety.SAFE):
@@ -161,35 +161,35 @@ class Lookup:
             line += f". With batch_rules it {with_rules}"
         return f"{line}."
 
-    def _faults(self, record: Record) -> Iterator[str]:
-        here = record.causes(self._target)
+    def _faults(self, results: OpResults) -> Iterator[str]:
+        here = results.causes(self._target)
         ordinary = [finding for finding in here if finding.ordinary]
         for finding in ordinary:
-            yield from finding_text.in_brief(finding, record.standings[finding.id])
-        for op, check, verdict in record.unexplained(self._target):
+            yield from finding_text.in_brief(finding, results.affected[finding.id])
+        for op, check, verdict in results.unexplained(self._target):
             yield f"  - {op} under {check}: {verdict}, of unknown cause."
-        others = [self._known.findings[id] for id in record.standings]
-        yield from self._list("Corner cases:", [f for f in here if not f.ordinary], record)
-        yield from self._list("Elsewhere:", [f for f in others if f not in here], record)
+        others = [self._known.findings[id] for id in results.affected]
+        yield from self._list("Corner cases:", [f for f in here if not f.ordinary], results)
+        yield from self._list("Elsewhere:", [f for f in others if f not in here], results)
 
-    def _list(self, title: str, findings: Sequence[Finding], record: Record) -> Iterator[str]:
+    def _list(self, title: str, findings: Sequence[Finding], results: OpResults) -> Iterator[str]:
         shown = findings if self._shows_all else findings[:_MAX_CORNERS]
         yield from [title] * bool(shown)
         for finding in shown:
-            yield from finding_text.in_brief(finding, record.standings[finding.id])
+            yield from finding_text.in_brief(finding, results.affected[finding.id])
         if left := len(findings) - len(shown):
             yield f"  and {left} more, which --all shows."
 
-    def _limits(self, record: Record) -> Iterator[str]:
+    def _limits(self, results: OpResults) -> Iterator[str]:
         def reasons(status: Status) -> tuple[dict[str, list[str]], list[str]]:
-            """Those of stock torch with their checks, and the ones that the rules remove."""
-            stock = record.checks_by_reason(self._target, status)
-            left = record.checks_by_reason(self._with_rules, status)
+            """Stock torch's reason codes with their checks, and the codes that the rules remove."""
+            stock = results.checks_by_reason(self._target, status)
+            left = results.checks_by_reason(self._with_rules, status)
             has_rules = self._with_rules in self._grids
             return stock, [code for code in stock if has_rules and code not in left]
 
         refused, lifted = reasons(Status.UNSUPPORTED)
-        if record.is_random(self._target):
+        if results.is_random(self._target):
             yield 'Where it draws random numbers, vmap needs `randomness="different"` or `"same"`.'
             if "vmap" not in refused.get("randomness", ["vmap"]):
                 del refused["randomness"]  # only `hessian`, which takes no such argument
@@ -204,16 +204,16 @@ class Lookup:
             rules = f" batch_rules vectorises {which}." * bool(sped_up)
             under = listed(in_order({check for checks in slow.values() for check in checks}), 3)
             yield f"Slow under {under}: vmap loops over {listed(list(slow), 3)}.{rules}"
-        if record.safety(self._target) is Safety.UNTESTED:
+        if results.safety(self._target) is Safety.UNTESTED:
             gaps = listed(list(reasons(Status.UNTESTED)[0]), 3)
             yield f"Nothing was compared ({gaps}). {_HOW_TO_CHECK}"
-        notes = (note for op in record.ops for note in self._known.notes.on_op(op).values())
+        notes = (note for op in results.ops for note in self._known.notes.on_op(op).values())
         yield from (f"Note: {note}" for note in dict.fromkeys(notes))
 
-    def _releases(self, record: Record) -> Iterator[str]:
+    def _releases(self, results: OpResults) -> Iterator[str]:
         def state(target: Target) -> str:
-            stock, with_rules = (record.safety(replace(target, rules=on)) for on in (False, True))
-            is_partial = stock is not Safety.NOT_RECORDED and not record.is_complete(target)
+            stock, with_rules = (results.safety(replace(target, rules=on)) for on in (False, True))
+            is_partial = stock is not Safety.NOT_RECORDED and not results.is_complete(target)
             text = " (a smaller sweep)" * is_partial + f": {_BRIEFLY[stock]}"
             if with_rules is Safety.NOT_RECORDED:
                 return text

@@ -178,6 +178,6 @@ def _changes(verdicts: Sequence[Verdict], seen: Iterable[set[int]]) -> dict[str,
 
 def _finding(table: Table, finding: Finding) -> dict[str, object]:
     shown = ("id", "title", "ordinary", "what", "when", "workaround", "repro", "errors", "upstream")
-    standing = table.standings[finding.id]
+    where = table.affected[finding.id]
     fields = {field: getattr(finding, field) for field in shown}
-    return {**fields, "releases": standing.releases, "rules": standing.rules}
+    return {**fields, "releases": where.releases, "rules": where.rules}

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 
-from vmap_conformance.knowledge.affected_targets import Standing, standings
+from vmap_conformance.knowledge.affected_targets import AffectedTargets, affected_targets
 from vmap_conformance.knowledge.findings import Finding
 from vmap_conformance.knowledge.known_issues import KnownIssues
 from vmap_conformance.results.check_names import DEFAULT_CHECKS, in_order
 from vmap_conformance.results.result import Grid, Status, Verdict
 from vmap_conformance.results.target import Target
 
-# A refusal under any other check is of an unusual call, or of a mode that few programs use.
+# Only a refusal under these checks makes an op "refused". The others are rarely used.
 EVERYDAY_CHECKS = ("vmap", "grad", "vmap_grad")
 _ABOUT_UNUSUAL_CALLS = ("vmap_empty", "vmap_errors", "vmap_dtypes", "vmap_values", "vmap_strides")
 
 
 class Safety(StrEnum):
-    """Of ordinary use, worst first."""
+    """How an op fares with everyday arguments, worst first."""
 
     WRONG = "can be silently wrong"
     RAISES = "can raise"
@@ -31,32 +31,32 @@ class Safety(StrEnum):
 
 
 @dataclass(frozen=True)
-class Record:
-    """All that is recorded of some ops."""
+class OpResults:
+    """The recorded results of a few ops, on every target."""
 
     ops: Sequence[str]
     grids: Mapping[Target, Grid]
     known: KnownIssues
 
     @cached_property
-    def standings(self) -> dict[str, Standing]:
-        return standings(self.known, self.grids, self.ops)
+    def affected(self) -> dict[str, AffectedTargets]:
+        return affected_targets(self.known, self.grids, self.ops)
 
-    def results(self, target: Target) -> Iterator[tuple[str, str, Verdict]]:
+    def verdicts(self, target: Target) -> Iterator[tuple[str, str, Verdict]]:
         for op in self.ops:
             for check, verdict in self.grids.get(target, {}).get(op, {}).items():
                 yield op, check, verdict
 
     def is_complete(self, target: Target) -> bool:
-        return {check for _, check, _ in self.results(target)} >= set(DEFAULT_CHECKS)
+        return {check for _, check, _ in self.verdicts(target)} >= set(DEFAULT_CHECKS)
 
     def is_random(self, target: Target) -> bool:
-        statuses = {v.status for _, check, v in self.results(target) if check == "vmap_random"}
+        statuses = {v.status for _, check, v in self.verdicts(target) if check == "vmap_random"}
         return bool(statuses - {Status.UNTESTED})
 
     def is_refused(self, target: Target) -> bool:
         """Whether plain vmap refuses calls of every one of the ops."""
-        statuses = {v.status for _, check, v in self.results(target) if check == "vmap"}
+        statuses = {v.status for _, check, v in self.verdicts(target) if check == "vmap"}
         return statuses == {Status.UNSUPPORTED}
 
     def safety(self, target: Target) -> Safety:
@@ -64,9 +64,9 @@ class Record:
         return next((safety for safety in Safety if checks[safety]), Safety.NOT_RECORDED)
 
     def checks_by_safety(self, target: Target) -> dict[Safety, list[str]]:
-        """Each check under the worst that any of the ops shows in it."""
+        """Each check is listed once, under the worst result that any of the ops has in it."""
         found = defaultdict(set)
-        for op, check, verdict in self.results(target):
+        for op, check, verdict in self.verdicts(target):
             found[check].add(self._safety_of(target, op, check, verdict))
         worst = {check: min(found[check], key=list(Safety).index) for check in in_order(found)}
         return {safety: [check for check in worst if worst[check] is safety] for safety in Safety}
@@ -84,20 +84,20 @@ class Record:
         return Safety.UNTESTED if verdict.status is Status.UNTESTED else Safety.SAFE
 
     def causes(self, target: Target) -> list[Finding]:
-        """Those that the target has."""
+        """The findings behind the ops' faults on this target."""
         by_id = self.known.findings
-        return [by_id[id] for id, its in self.standings.items() if its.results.get(target)]
+        return [by_id[id] for id, its in self.affected.items() if its.results.get(target)]
 
     def unexplained(self, target: Target) -> Iterator[tuple[str, str, Verdict]]:
-        for op, check, verdict in self.results(target):
+        for op, check, verdict in self.verdicts(target):
             causes = self.known.behind(op, check, verdict, target.dtype)
             if verdict.status.is_fault and not causes:
                 yield op, check, verdict
 
     def checks_by_reason(self, target: Target, status: Status) -> dict[str, list[str]]:
-        """The refusals, fallbacks or gaps that usual calls meet."""
+        """For each reason code of this status, its checks. Checks of unusual calls are left out."""
         checks = defaultdict(list)
-        for _, check, verdict in self.results(target):
+        for _, check, verdict in self.verdicts(target):
             if verdict.status is status and check not in _ABOUT_UNUSUAL_CALLS:
                 for code in verdict.reason.split():
                     checks[code].append(check)

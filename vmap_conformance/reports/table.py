@@ -9,7 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 from vmap_conformance.errors import UsageError
-from vmap_conformance.knowledge.affected_targets import Standing, standings
+from vmap_conformance.knowledge.affected_targets import AffectedTargets, affected_targets
 from vmap_conformance.knowledge.findings import Finding
 from vmap_conformance.knowledge.known_issues import KnownIssues, known_issues_of
 from vmap_conformance.knowledge.selection import select, select_ops
@@ -42,7 +42,7 @@ class Table:
     totals: dict[Target, dict[str, Counter[Status]]]
     known: KnownIssues = field(default_factory=KnownIssues)
     # By id. Taken from every recorded target and op, whatever the filters.
-    standings: dict[str, Standing] = field(default_factory=dict)
+    affected: dict[str, AffectedTargets] = field(default_factory=dict)
     partial: Sequence[Target] = ()  # whose files hold only some of the ops or checks
 
     def title(self, target: Target) -> str:
@@ -104,7 +104,7 @@ class Table:
             rows[target] = {op: kept for op, row in whole.items() if (kept := shown(row))}
         others = store.grids([target for target in store.targets() if target not in grids])
         partial = [target for target in grids if store.is_partial(target)]
-        return cls(rows, totals, known, standings(known, grids | others), partial)
+        return cls(rows, totals, known, affected_targets(known, grids | others), partial)
 
 
 def _count(rows: Iterable[Row]) -> dict[str, Counter[Status]]:
@@ -137,7 +137,7 @@ def has_a_fault(row: Row) -> bool:
 
 def as_markdown(table: Table) -> str:
     lines = ["# Status of each op", "", "Written by `vmap-conformance table`."]
-    if table.standings:
+    if table.affected:
         lines[-1] += " `vmap-conformance lookup ID` shows a finding in full."
     for target, totals in table.totals.items():
         lines += ["", f"## Totals for {escaped(table.title(target))}", ""]

@@ -6,12 +6,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from vmap_conformance._torch.batch_rules_hooks import are_rules_on, intercepting_their_vmap
 from vmap_conformance._torch.call_watch import watching_calls
 from vmap_conformance._torch.hooks import TransformCall, function_under_transforms, intercepting
 from vmap_conformance._torch.levels import is_under_a_transform
-from vmap_conformance._torch.own_rules import are_rules_on, intercepting_their_vmap
 from vmap_conformance.api.auditing.audit_report import Findings
-from vmap_conformance.api.auditing.exposure import faults_within_reach
+from vmap_conformance.api.auditing.exposure import possible_faults
 from vmap_conformance.api.auditing.fallbacks import counting_fallbacks
 from vmap_conformance.api.auditing.verify import Verifier
 from vmap_conformance.diagnose.location import (
@@ -137,7 +137,7 @@ class _Auditor:
     def _note_exposure(self, function: Any, args: Any, kwargs: Any, raised: bool) -> None:
         with suppress(Exception):  # an odd argument must not end the program
             name = name_of(function)
-            faults = faults_within_reach(name, args, kwargs, raised, are_rules_on())
+            faults = possible_faults(name, args, kwargs, raised, are_rules_on())
             if faults and not is_made_by_a_transform(frames_below()):
                 self.findings.add_exposure(name, _call_site(), faults, are_rules_on())
 

@@ -1,6 +1,6 @@
-"""The arguments that a fault on record needs. The findings give the cause of each.
+"""The arguments that an op needs to trigger its known faults. findings.toml has their causes.
 
-An op that is not listed here may meet its faults with any arguments, or by its data alone.
+For an op that is not listed here, any arguments may do, or only the tensors' values decide.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 
-class Use(NamedTuple):
+class OpCall(NamedTuple):
     """One call of an op under transforms."""
 
-    name: str  # as the record has it
+    name: str  # as in the expect files
     args: Sequence[Any]
     kwargs: dict[str, Any]
     tensors: list[Tensor]  # each as one lane sees it
@@ -26,54 +26,54 @@ class Use(NamedTuple):
         return self.args[position] if position < len(self.args) else self.kwargs.get(name)
 
 
-Condition = Callable[[Use, str], bool]  # also given the check
+Condition = Callable[[OpCall, str], bool]  # also given the check
 
 
-def _no_dims(use: Use, check: str) -> bool:
-    return any(isinstance(x, tuple | list) and not x for x in (*use.args, *use.kwargs.values()))
+def _no_dims(call: OpCall, check: str) -> bool:
+    return any(isinstance(x, tuple | list) and not x for x in (*call.args, *call.kwargs.values()))
 
 
-def _no_dims_or_a_lone_entry(use: Use, check: str) -> bool:
-    return _no_dims(use, check) or use.tensors[0].numel() == 1
+def _no_dims_or_a_lone_entry(call: OpCall, check: str) -> bool:
+    return _no_dims(call, check) or call.tensors[0].numel() == 1
 
 
-def _a_zero_dim_tensor(use: Use, check: str) -> bool:
-    return any(tensor.dim() == 0 for tensor in use.tensors)
+def _a_zero_dim_tensor(call: OpCall, check: str) -> bool:
+    return any(tensor.dim() == 0 for tensor in call.tensors)
 
 
-def _a_tensor_exponent(use: Use, check: str) -> bool:
+def _a_tensor_exponent(call: OpCall, check: str) -> bool:
     if check in ("jvp", "jacfwd"):
-        return any(tensor.is_complex() for tensor in use.tensors)
-    return len(use.tensors) > 1
+        return any(tensor.is_complex() for tensor in call.tensors)
+    return len(call.tensors) > 1
 
 
-def _a_padding_row(use: Use, check: str) -> bool:
-    """In forward mode the record differs from reverse mode as documented."""
-    return "vmap" in check and all(use.batched) and use.argument(2, "padding_idx") is not None
+def _a_padding_row(call: OpCall, check: str) -> bool:
+    """The recorded fault of forward mode is documented behaviour, so only vmap counts."""
+    return "vmap" in check and all(call.batched) and call.argument(2, "padding_idx") is not None
 
 
-def _a_threshold_of_zero(use: Use, check: str) -> bool:
-    return use.argument(1, "lambd") == 0
+def _a_threshold_of_zero(call: OpCall, check: str) -> bool:
+    return call.argument(1, "lambd") == 0
 
 
-def _a_large_eps(use: Use, check: str) -> bool:
-    return (use.argument(3, "eps") or 0) > 1e-8
+def _a_large_eps(call: OpCall, check: str) -> bool:
+    return (call.argument(3, "eps") or 0) > 1e-8
 
 
-def _ranks_that_differ(use: Use, check: str) -> bool:
-    """Or a second derivative, which is wrong for any arguments."""
-    a, b, *_ = use.tensors
+def _ranks_that_differ(call: OpCall, check: str) -> bool:
+    """A second derivative is wrong for any arguments, and a first one for some ranks."""
+    a, b, *_ = call.tensors
     is_higher = check.count("_") > check.count("vmap")
     return is_higher or (a.dim() != b.dim() and (a.dim(), b.dim()) != (2, 1))
 
 
-def _a_weight_in_reverse_mode(use: Use, check: str) -> bool:
+def _a_weight_in_reverse_mode(call: OpCall, check: str) -> bool:
     is_second_over_reverse = check in ("hessian", "jacrev_jacrev", "backward_vmap_grad")
-    return not is_second_over_reverse or any(x.requires_grad for x in use.tensors[1:])
+    return not is_second_over_reverse or any(x.requires_grad for x in call.tensors[1:])
 
 
-def _dropout(use: Use, check: str) -> bool:
-    return bool(use.argument(4, "dropout_p"))
+def _dropout(call: OpCall, check: str) -> bool:
+    return bool(call.argument(4, "dropout_p"))
 
 
 _CONDITIONS: dict[str, Condition] = {
@@ -94,6 +94,6 @@ _CONDITIONS: dict[str, Condition] = {
 }
 
 
-def could_meet(use: Use, check: str) -> bool:
-    condition = _CONDITIONS.get(use.name.removeprefix("nn.functional."))
-    return condition is None or condition(use, check)
+def could_trigger(call: OpCall, check: str) -> bool:
+    condition = _CONDITIONS.get(call.name.removeprefix("nn.functional."))
+    return condition is None or condition(call, check)

@@ -1,4 +1,4 @@
-"""Which faults on record a call could meet, given its transforms and its arguments."""
+"""Which known faults a call could trigger, given its transforms and its arguments."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ import torch
 
 from vmap_conformance._torch.levels import active_levels, unwrapped
 from vmap_conformance._torch.pytree import tensors_in
-from vmap_conformance.api.auditing.conditions import Use, could_meet
+from vmap_conformance.api.auditing.conditions import OpCall, could_trigger
 from vmap_conformance.diagnose.recorded_faults import installed_target, recorded, recorded_name
 from vmap_conformance.results.check_names import steps_of
 from vmap_conformance.results.result import Status, Verdict
@@ -23,10 +23,13 @@ _AS_STACKS = {"vmap_nested": "vmap_vmap", "vmap_jvp_inplace": "vmap_jvp"}
 _OF_ONE_VMAP = ("empty", "inplace", "random", "errors", "dtypes", "values", "strides")
 
 
-def faults_within_reach(
+def possible_faults(
     function: str, args: Sequence[Any], kwargs: dict[str, Any], raised: bool, with_rules: bool
 ) -> dict[Status, set[str]]:
-    """The checks by status. A call that returned has met no fault that raises, and the reverse."""
+    """The checks that have such a fault, by status.
+
+    If the call raised, only errors count. If it returned, only wrong results and crashes do.
+    """
     verdicts = recorded(function, installed_target(with_rules))
     faults = [
         (key.check, verdict)
@@ -35,14 +38,14 @@ def faults_within_reach(
     ]
     found: dict[Status, set[str]] = defaultdict(set)
     if faults:
-        use = _use(function, args, kwargs)
+        call = _op_call(function, args, kwargs)
         for check, verdict in faults:
-            if _is_in_use(check, use) and _suits(check, verdict, use, raised):
+            if _has_transforms_of(check, call) and _arguments_fit(check, verdict, call, raised):
                 found[verdict.status].add(check)
     return found
 
 
-def _use(function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Use:
+def _op_call(function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> OpCall:
     levels = active_levels()
     tensors = tensors_in((args, kwargs))
     operands = [unwrapped(tensor, levels) for tensor in tensors]
@@ -54,7 +57,7 @@ def _use(function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Use:
         if number in sizes or (is_tracked and kind in _AS_LEVELS)
     ]
     kinds = [level.kind for level in levels]
-    return Use(
+    return OpCall(
         name=recorded_name(function),
         args=args,
         kwargs=kwargs,
@@ -67,12 +70,12 @@ def _use(function: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Use:
     )
 
 
-def _is_in_use(check: str, use: Use) -> bool:
+def _has_transforms_of(check: str, call: OpCall) -> bool:
     is_special = check.removeprefix("vmap_") in _OF_ONE_VMAP
     steps = steps_of("vmap" if is_special else _AS_STACKS.get(check, check))
-    if "jacrev" in steps and not use.may_batch_cotangents:
+    if "jacrev" in steps and not call.may_batch_cotangents:
         return False
-    return _is_subsequence((x for step in steps for x in _AS_LEVELS.get(step, [step])), use.stack)
+    return _is_subsequence((x for step in steps for x in _AS_LEVELS.get(step, [step])), call.stack)
 
 
 def _is_subsequence(wanted: Iterable[str], stack: Sequence[str]) -> bool:
@@ -80,23 +83,23 @@ def _is_subsequence(wanted: Iterable[str], stack: Sequence[str]) -> bool:
     return all(level in remaining for level in wanted)
 
 
-def _suits(check: str, verdict: Verdict, use: Use, raised: bool) -> bool:
-    if verdict.reason == "unbatched-output":  # vmap's own fault, which any op would show
+def _arguments_fit(check: str, verdict: Verdict, call: OpCall, raised: bool) -> bool:
+    if verdict.reason == "unbatched-output":  # a fault of vmap itself, not of this op
         return False
     if check == "vmap_empty":
-        return use.has_no_lanes
+        return call.has_no_lanes
     if check.endswith("_inplace"):
-        return use.is_in_place or (use.name.endswith("batch_norm") and any(use.batched[1:]))
+        return call.is_in_place or (call.name.endswith("batch_norm") and any(call.batched[1:]))
     if verdict.reason == "dtype":
-        return _may_promote(use, check)
+        return _may_promote(call, check)
     if check == "vmap_values":
-        return False  # it takes infinities or numbers near overflow, which no argument foretells
-    return raised or could_meet(use, check)
+        return False  # it needs infinite or huge values, and values are not looked at
+    return raised or could_trigger(call, check)
 
 
-def _may_promote(use: Use, check: str) -> bool:
+def _may_promote(call: OpCall, check: str) -> bool:
     if check == "vmap_dtypes":
-        dtypes = {tensor.dtype for tensor in use.tensors if tensor.dtype is not torch.bool}
-        return len(dtypes) > 1 or torch.is_autocast_enabled(use.tensors[0].device.type)
+        dtypes = {tensor.dtype for tensor in call.tensors if tensor.dtype is not torch.bool}
+        return len(dtypes) > 1 or torch.is_autocast_enabled(call.tensors[0].device.type)
     # The tangent of a narrow 0-d tensor beside a Python float is float64. It loses nothing.
     return False

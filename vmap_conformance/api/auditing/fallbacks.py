@@ -15,7 +15,7 @@ from vmap_conformance._torch.fallbacks import (
 
 @contextmanager
 def counting_fallbacks(count: Callable[[str], None]) -> Iterator[Callable[[], None]]:
-    """An op called through `torch.ops` warns on stderr. This yields a function that looks there."""
+    """Yields a function that also counts the warnings on stderr, where `torch.ops` puts them."""
     other_stderr: list[str] = []
 
     def is_counted(text: str) -> bool:

@@ -13,7 +13,7 @@ from vmap_conformance._torch.hooks import DerivativeCall, TransformCall, VmapCal
 from vmap_conformance.api.auditing import lanes, slopes
 from vmap_conformance.api.auditing.slopes import Verification
 from vmap_conformance.diagnose.remedy import RULES_REPAIR_IT, known_remedies
-from vmap_conformance.diagnose.single_call import Context, first_to_show
+from vmap_conformance.diagnose.single_call import Context, isolate_first_faulty
 from vmap_conformance.diagnose.trace import Trace
 from vmap_conformance.judge.ruling import Ruling
 from vmap_conformance.ops.seeding import preserved_rng
@@ -158,7 +158,7 @@ def _blamed(text: str, rerun: CarryOn, is_right: Callable[[], bool]) -> Iterator
     trace, known = Trace(), list[str]()
     with suppress(Exception):
         trace.around(rerun)()
-    if found := first_to_show(trace.calls, Context(), _is_wrong):
+    if found := isolate_first_faulty(trace.calls, Context(), _is_wrong):
         text += f"\nwhere   {found.call.place}"
         known += known_remedies(found.call.place, found.ruling, [found.check])
         yield text

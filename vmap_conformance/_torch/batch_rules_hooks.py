@@ -1,4 +1,4 @@
-"""What the audit needs to know of batch_rules beyond its public names."""
+"""The private parts of batch_rules that `audit` uses."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -17,7 +17,7 @@ def are_rules_on() -> bool:
 def intercepting_their_vmap(
     around: Callable[[Callable[[], Any], TransformCall], Any],
 ) -> AbstractContextManager[None]:
-    """Shows a call of `batch_rules.vmap` as one, whatever attempts with `torch.vmap` it makes."""
+    """Reports a call of `batch_rules.vmap` as one call, however often it runs `torch.vmap`."""
 
     def hook(evaluate: Callable[..., Any], task: Any, batch: Any, *more: Any) -> Any:
         @wraps(task.func)

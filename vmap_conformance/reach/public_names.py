@@ -16,7 +16,7 @@ from vmap_conformance.ops.op import NotApplicable
 from vmap_conformance.results.target import DEFAULT_DTYPE
 
 _NAMESPACES = ("linalg", "fft", "special", "masked", "sparse", "signal.windows")
-# Python's operators, each with its special method and a function that this stands for.
+# Python's operators, each with its special method and the function that it calls.
 _OPERATORS = """
     + add add       - sub sub       * mul mul       / truediv div       // floordiv floor_divide
     % mod remainder     ** pow pow      @ matmul matmul     - neg neg       + pos positive
@@ -58,8 +58,8 @@ def spellings_by_op(catalog: Catalog, own: Mapping[str, Iterable[str]]) -> dict[
         same = (by_identity[id(function)] for function in _functions_of(catalog, op))
         found[op] = with_in_place_forms(named.union(*same))
 
-    # What no OpInfo names, as `torch.conv2d`, belongs to the ops that call its aten op
-    # and either call nothing else or bear its name.
+    # A function that no OpInfo names, such as `torch.conv2d`, goes to each op that calls its
+    # aten op and either calls nothing else or is named after it.
     unclaimed = defaultdict(set)
     for spelling in functions.keys() - set().union(*found.values()):
         unclaimed[packet_of(spelling)].add(spelling)
