@@ -46,11 +46,11 @@ def test_the_answer_follows_the_expect_files(cli, tmp_path):
         "Tensor.index_fill_: ordinary use can be silently wrong in torch 2.13, under vmap and "
         "grad. With batch_rules it is safe."
     )
-    assert "[index-fill-last-value]. In 2.13; not seen in the smaller sweep of 2.14;" in out
+    assert "[index-fill-last-value]. In 2.13; not in 2.14;" in out
     assert unknown == "  - index_fill under grad: wrong values, of unknown cause."
     assert slow == "Slow under jvp: vmap loops over aten::a. batch_rules vectorises that."
     assert (note, ops) == ("Note: Our ticket 7.", "Tested as: index_fill.")
-    assert releases.endswith("with batch_rules safe. In 2.14 (a smaller sweep): safe.")
+    assert releases.endswith("with batch_rules safe. In 2.14: safe.")
     out = cli("lookup", "index_fill", "--expected", "own", "--torch", "2.14")[1]
     assert out.startswith("torch.index_fill: ordinary use is safe in torch 2.14.")
 

@@ -176,9 +176,7 @@ def test_releases_and_repairs_come_from_the_results(read):
             "roll-zero-dim"
         ]
 
-    assert where([]).releases == (
-        "in 2.13; not in 2.14; not seen in the smaller sweep of 2.15; not checked in 2.16"
-    )
+    assert where([]).releases == ("in 2.13; not in 2.14 and 2.15; not checked in 2.16")
     assert where([]).with_rules is Presence.ABSENT
     assert where(["vmap"]).with_rules is Presence.PARTLY
     assert where(["vmap", "vmap_jvp"]).with_rules is Presence.PRESENT

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from vmap_conformance.knowledge.known_issues import KnownIssues
-from vmap_conformance.results.check_names import DEFAULT_CHECKS
 from vmap_conformance.results.result import Grid, Key
 from vmap_conformance.results.target import DEFAULT_DTYPE, Target
 from vmap_conformance.text import listed
@@ -16,22 +15,18 @@ class Presence(StrEnum):
     PRESENT = "present"
     PARTLY = "partly"  # the rules repair some of its results
     ABSENT = "absent"
-    # No fault is on record, but the record is of an earlier, smaller sweep, which may miss it.
-    NOT_SEEN = "not seen"
     NOT_RECORDED = "not recorded"  # none of its ops was run under its checks
 
 
 _STOCK_WORDS = {
     Presence.PRESENT: "in {}",
     Presence.ABSENT: "not in {}",
-    Presence.NOT_SEEN: "not seen in the smaller sweep of {}",
     Presence.NOT_RECORDED: "not checked in {}",
 }
 _RULES_WORDS = {
     Presence.PRESENT: "batch_rules does not repair it",
     Presence.PARTLY: "batch_rules repairs some of it",
     Presence.ABSENT: "batch_rules repairs it",
-    Presence.NOT_SEEN: "batch_rules repairs it",
     Presence.NOT_RECORDED: "not checked with batch_rules",
 }
 
@@ -104,9 +99,7 @@ def _of_finding(
         if own[target]:
             is_fewer = target.rules and set(own[target]) < set(own.get(target.stock, ()))
             return Presence.PARTLY if is_fewer else Presence.PRESENT
-        if not any(check in grid.get(op, ()) for op, check in keys):
-            return Presence.NOT_RECORDED
-        is_whole = all(check in grid.get(op, ()) for op, _ in keys for check in DEFAULT_CHECKS)
-        return Presence.ABSENT if is_whole else Presence.NOT_SEEN
+        is_recorded = any(check in grid.get(op, ()) for op, check in keys)
+        return Presence.ABSENT if is_recorded else Presence.NOT_RECORDED
 
     return AffectedTargets({target: presence(target) for target in targets}, own)

@@ -71,8 +71,7 @@ def headline(known: KnownIssues, affected: Mapping[str, AffectedTargets]) -> str
     silent = sum(finding.kind != "error" for finding in ordinary)
 
     def repaired(some: list[Finding]) -> int:
-        mended = (Presence.ABSENT, Presence.NOT_SEEN)
-        return sum(affected[finding.id].with_rules in mended for finding in some)
+        return sum(affected[finding.id].with_rules is Presence.ABSENT for finding in some)
 
     return (
         f"The faults of torch {release} come from {plural(len(counted), 'root cause')}. "

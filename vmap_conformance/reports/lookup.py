@@ -213,8 +213,7 @@ class Lookup:
     def _releases(self, results: OpResults) -> Iterator[str]:
         def state(target: Target) -> str:
             stock, with_rules = (results.safety(replace(target, rules=on)) for on in (False, True))
-            is_partial = stock is not Safety.NOT_RECORDED and not results.is_complete(target)
-            text = " (a smaller sweep)" * is_partial + f": {_BRIEFLY[stock]}"
+            text = f": {_BRIEFLY[stock]}"
             if with_rules is Safety.NOT_RECORDED:
                 return text
             return (

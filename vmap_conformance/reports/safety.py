@@ -9,7 +9,7 @@ from functools import cached_property
 from vmap_conformance.knowledge.affected_targets import AffectedTargets, affected_targets
 from vmap_conformance.knowledge.findings import Finding
 from vmap_conformance.knowledge.known_issues import KnownIssues
-from vmap_conformance.results.check_names import DEFAULT_CHECKS, in_order
+from vmap_conformance.results.check_names import in_order
 from vmap_conformance.results.result import Grid, Status, Verdict
 from vmap_conformance.results.target import Target
 
@@ -46,9 +46,6 @@ class OpResults:
         for op in self.ops:
             for check, verdict in self.grids.get(target, {}).get(op, {}).items():
                 yield op, check, verdict
-
-    def is_complete(self, target: Target) -> bool:
-        return {check for _, check, _ in self.verdicts(target)} >= set(DEFAULT_CHECKS)
 
     def is_random(self, target: Target) -> bool:
         statuses = {v.status for _, check, v in self.verdicts(target) if check == "vmap_random"}

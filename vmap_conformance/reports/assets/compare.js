@@ -26,8 +26,8 @@ function compareView() {
   return {
     notices: [
       lopsided &&
-        `Only ${plural(shared.length, "check")} can be compared, because one side comes ` +
-          "from a smaller sweep. A difference may also be due to the calls that this sweep left out.",
+        `Only ${plural(shared.length, "check")} can be compared, because the others are ` +
+          "recorded on one side only.",
     ],
     count: [
       element("strong", changes.length ? plural(changes.length, "change") : "No changes"),

@@ -44,8 +44,8 @@ function summaryView() {
   return {
     notices: [
       smaller.length > 0 &&
-        `The records of ${smaller.map((t) => t.torch).join(" and ")} come ` +
-          "from a smaller sweep, so fewer faults there need not mean that any were fixed.",
+        `The records of ${smaller.map((t) => t.torch).join(" and ")} have ` +
+          "fewer checks, so fewer faults there need not mean that any were fixed.",
     ],
     count: chosen.isWhole && [
       element("strong", `${plural(faulty.length, "op")} with a fault`),
