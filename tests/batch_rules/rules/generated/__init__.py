@@ -1,4 +1,4 @@
-"""Generators of valid calls, one for each rule. `test_properties.py` batches and spoils them."""
+"""Generators of valid calls, one for each rule, for `test_generated_calls.py`."""
 
 from tests.batch_rules.rules.generated import algebra, arrays, networks
 from tests.batch_rules.rules.generated.drawing import GENERATORS, Drawing
