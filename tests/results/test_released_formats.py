@@ -31,6 +31,12 @@ def test_expect_file_2():
     assert file.verdicts["histc", "vmap"] == ("fallback", "aten::histc")
 
 
+def test_expect_file_3():
+    file = expect_file.read(RELEASED / "expect-3.txt")
+    assert (file.is_partial, file.compile_backend, len(file.verdicts)) == (True, "aot_eager", 12)
+    assert file.verdicts["histc", "vmap"] == ("fallback", "aten::histc")
+
+
 @pytest.mark.parametrize(("name", "is_partial"), [("expect-1.txt", False), ("expect-2.txt", True)])
 def test_update_migrates_a_file_and_loses_nothing(cli, tmp_path, name, is_partial):
     path = tmp_path / "old" / Target("2.13").path
