@@ -128,13 +128,13 @@ PAIRS = {
     "tensor-for-number": Pair(
         "vmap_dtypes", (X, rand()), by_number, lambda x, n: by_number(reverses_lanes(x), n)
     ),
-    "singular-matrix": Pair(
+    "no-derivative-here: singular matrix": Pair(
         "grad",
         (tensor(1.0, 2.0, 3.0),),
         log_with_a_pole(torch.linalg.LinAlgError("singular")),
         log_with_a_pole(RuntimeError("an accident")),
     ),
-    "refused-strides": Pair(
+    "depends-on-strides: refusal": Pair(
         "vmap",
         (rand(2, 3),),
         lambda x: x.view(-1),
@@ -158,12 +158,45 @@ PAIRS = {
         batched_as(lambda x: 2 * x, lambda batch: (2 * batch).nan_to_num(*[torch.nan] * 3)),
         batched_as(lambda x: 2 * x, lambda batch: 2 * batch + 0 * batch.sum(0)),
     ),
-    "out-of-bounds-read": Pair(
+    "undefined: read": Pair(
         "vmap_values",
         (X, torch.tensor([3])),
         unchecked_take,
         lambda x, index: unchecked_take(reverses_lanes(x), index),
     ),
+    "no-derivative-here: NaN": Pair(
+        "jacfwd",
+        (tensor(1.1, 0.6, -0.7),),
+        torch.sqrt,
+        pointwise(torch.sqrt, lambda x: 0.5 / x.sqrt() + torch.where(x > 1, torch.nan, 0)),
+    ),
+    "depends-on-strides": Pair(
+        "vmap",
+        (X,),
+        batched_as(by_strides, lambda batch: torch.stack([*map(by_strides, batch)])),
+        batched_as(by_strides, lambda batch: torch.stack([*map(by_strides, batch)]).flip(0)),
+    ),
+    "undefined": Pair(
+        "grad",
+        (torch.tensor([1]), rand(1, 2)),
+        lambda index, source: scattered(index.flatten(), source.flatten(0, -2)),
+        lambda index, source: scattered(index.flatten(), wrong_cube(source).flatten(0, -2)),
+    ),
+    "kink-inside": Pair(
+        "grad",
+        (KINKED,),
+        lambda x: right_cube(1 + x.relu() - (-x).relu()),
+        lambda x: wrong_cube(1 + x.relu() - (-x).relu()),
+    ),
+    "no-grad-in-forward-mode": Pair(
+        "hessian",
+        (X,),
+        scaled_without_grad,
+        lambda x: wrong_cube(x) + 0 * scaled_without_grad(x),
+    ),
+}
+# These need no excuse: the oracles' own errors cover them.
+BY_THE_ERROR_MODEL = {
     "residue": Pair(
         "jacfwd",
         (tensor(0.3, 30.0),),
@@ -176,7 +209,7 @@ PAIRS = {
         lambda x: right_cube(x + (x.round() - x).detach()),
         lambda x: wrong_cube(x + (x.round() - x).detach()),
     ),
-    "no-grad-in-forward-mode": Pair(
+    "no_grad in forward mode": Pair(
         "jvp",
         (X,),
         scaled_without_grad,
@@ -187,12 +220,6 @@ PAIRS = {
         (KINKED,),
         pointwise(lambda x: x.sign() + x**3, lambda x: 3 * x**2),
         pointwise(lambda x: x.sign() + x**3, lambda x: x**2),
-    ),
-    "nan-spread": Pair(
-        "jacfwd",
-        (tensor(1.1, 0.6, -0.7),),
-        torch.sqrt,
-        pointwise(torch.sqrt, lambda x: 0.5 / x.sqrt() + torch.where(x > 1, torch.nan, 0)),
     ),
     "ill-conditioned": Pair(
         "vmap",
@@ -214,20 +241,19 @@ PAIRS = {
         pointwise(torch.sin, torch.sin, forward_slope=torch.cos),
         pointwise(torch.sin, torch.sin, forward_slope=torch.tanh),
     ),
-    "depends-on-strides": Pair(
-        "vmap",
-        (X,),
-        batched_as(by_strides, lambda batch: torch.stack([*map(by_strides, batch)])),
-        batched_as(by_strides, lambda batch: torch.stack([*map(by_strides, batch)]).flip(0)),
-    ),
-    "undefined": Pair(
-        "grad",
-        (torch.tensor([1]), rand(1, 2)),
-        lambda index, source: scattered(index.flatten(), source.flatten(0, -2)),
-        lambda index, source: scattered(index.flatten(), wrong_cube(source).flatten(0, -2)),
-    ),
 }
-each_code = pytest.mark.parametrize("code", [excuse.code for excuse in excuses.EXCUSES])
+each_code = pytest.mark.parametrize("code", PAIRS)
+
+
+def test_every_excuse_has_a_pair():
+    assert {code.partition(":")[0] for code in PAIRS} == {each.code for each in excuses.EXCUSES}
+
+
+@pytest.mark.parametrize("pair", BY_THE_ERROR_MODEL.values(), ids=BY_THE_ERROR_MODEL)
+def test_precision_needs_no_excuse(pair, monkeypatch):
+    monkeypatch.setattr(excuses, "EXCUSES", ())
+    assert verdict_on(pair.innocent, pair).status == "pass"
+    assert verdict_on(pair.guilty, pair).status == "wrong"
 
 
 def verdict_on(fn, pair):
@@ -238,7 +264,7 @@ def verdict_on(fn, pair):
 def test_it_removes_a_false_alarm(code, monkeypatch):
     pair = PAIRS[code]
     entry = verdict_on(pair.innocent, pair)
-    assert entry.status in ("pass", "untested") and entry.excused.get(code), entry
+    assert entry.status in ("pass", "untested") and entry.excused.get(code.partition(":")[0]), entry
 
     monkeypatch.setattr(excuses, "EXCUSES", ())
     assert verdict_on(pair.innocent, pair).status not in ("pass", "untested")

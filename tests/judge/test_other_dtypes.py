@@ -42,14 +42,61 @@ def test_a_rule_may_avoid_an_overflow_inside_the_loop():
     assert status(neither, x, "vmap_values") == "wrong"
 
 
-def test_differences_have_no_say_where_float64_chooses_another_sign():
+def test_differences_stay_in_float32_where_float64_chooses_another_sign():
     def of_any_sign(x):
         return -x.square() if x.dtype is torch.float64 else x.square()
 
     x = tensor(0.5, 1.0, 1.5, dtype=torch.float32)
-    entry = check(of_any_sign, (x,), checks="grad")["grad"]
-    assert entry.status == "pass" and entry.excused["no-finite-differences"]
-    assert status(wrong_cube, x, "grad") == "wrong"
+    assert status(of_any_sign, x, "grad") == "pass"
+    assert status(lambda x: wrong_cube(of_any_sign(x)), x, "grad") == "wrong"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(("factor", "wanted"), [(3, "pass"), (2, "wrong")])
+def test_a_kernel_that_rejects_float64_gets_differences_in_its_own_dtype(dtype, factor, wanted):
+    def kernel(x):
+        if x.dtype is not dtype:
+            raise TypeError(f"this kernel takes {dtype}")
+        return x**3
+
+    assert (
+        status(pointwise(kernel, lambda x: factor * x**2), rand(4, dtype=dtype), "grad") == wanted
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor", "around"),
+    [(torch.float16, 0, lambda y: 1 + 0.01 * y), (torch.bfloat16, 2, lambda y: (y / 32).sigmoid())],
+)
+def test_a_small_gradient_of_a_large_output_is_compared(dtype, factor, around):
+    x = tensor(0.1, 0.4, 0.6, 0.9, dtype=dtype)
+    right, wrong = (pointwise(torch.sin, lambda x, k=k: k * x.cos()) for k in (1, factor))
+    assert status(lambda x: around(right(x)), x, "grad") == "pass"
+    assert status(lambda x: around(wrong(x)), x, "grad") == "wrong"
+
+
+def test_a_rule_that_is_seven_percent_off_in_bfloat16_is_wrong():
+    off = batched_as(torch.sin, lambda b: b.sin() * (1.07 if b.dtype is torch.bfloat16 else 1))
+    assert status(off, rand(2, 3, dtype=torch.bfloat16), "vmap") == "wrong"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_rule_that_is_much_less_accurate_than_the_loop_is_wrong(dtype):
+    def variance(x):
+        return (x - x.mean(-1, keepdim=True)).square().mean(-1)
+
+    naive = batched_as(variance, lambda b: b.square().mean(-1) - b.mean(-1).square())
+    x = rand(8, dtype=dtype) + torch.finfo(dtype).eps ** -0.45
+    assert status(batched_as(variance, variance), x, "vmap") == "pass"
+    assert status(naive, x, "vmap") == "wrong"
+
+
+def test_cancellation_that_the_loop_shares_is_no_fault():
+    def program(x):
+        return (x.sigmoid() - x.sigmoid().mean(-1, True)).square().log1p()
+
+    x = torch.tensor([[0.009026, -0.01761, 0.0272], [-0.02795, 0.01433, -0.03217]]).half()
+    assert status(program, x, "grad") == "pass"
 
 
 @pytest.mark.parametrize("name", ["grad", "hessian", "jvp_grad", "grad_grad_grad"])

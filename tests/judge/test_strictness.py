@@ -134,7 +134,6 @@ def test_a_saturated_loss_is_no_false_alarm(margin, dtype):
     assert check(loss, (x,), checks="grad,jvp,hessian,vmap_grad").ok
 
 
-@pytest.mark.skipif(not hasattr(torch.overrides, "redispatch_function"), reason="an older torch")
 def test_a_detach_inside_a_function_of_torchs_is_honoured():
     assert status(lambda x: F.gumbel_softmax(x, hard=True), rand(4), "grad") == "pass"
 
@@ -157,6 +156,7 @@ def through_a_function_without_grad(x):
     [
         lambda x: x * x.data,
         lambda x: x * x.detach().sum().item(),
+        lambda x: x / x.max().item(),
         lambda x: x * x.detach(),
         clipped_in_place,
         lambda x: F.embedding(torch.arange(x.numel()), x.reshape(-1, 1) * 1, max_norm=0.7),
@@ -176,6 +176,18 @@ def test_a_surrogate_gradient_needs_finite_differences_off():
     assert status(spike, rand(4), "grad") == "wrong"
     entry = check(spike, (rand(4),), checks="grad", finite_differences=False)["grad"]
     assert (entry.status, entry.excused) == ("pass", {"differences-off": entry.cases})
+
+
+@pytest.mark.parametrize("name", ["grad", "jvp", "jacfwd", "hessian"])
+def test_a_kink_under_a_sum_is_no_fault(name):
+    x = torch.tensor([[0, -0.2, 1.9], [-0.6, -0.8, -0.8]], dtype=DOUBLE)
+    assert status(lambda x: F.leaky_relu(x, 0.1).cumsum(-1).square().mean(), x, name) == "pass"
+
+
+def test_kinks_all_over_hide_no_wrong_gradient():
+    x = torch.zeros(100, dtype=DOUBLE)
+    assert status(lambda x: right_cube(1 + x.relu()), x, "grad") == "pass"
+    assert status(lambda x: wrong_cube(1 + x.relu()), x, "grad") == "wrong"
 
 
 def test_nan_on_both_sides_is_no_comparison():

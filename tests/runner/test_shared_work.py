@@ -5,7 +5,7 @@ import torch
 
 from vmap_conformance.checks.case import Setting
 from vmap_conformance.checks.registry import check_named
-from vmap_conformance.judge.compare import Tolerance, difference
+from vmap_conformance.judge.compare import are_equal
 from vmap_conformance.judge.references import References
 from vmap_conformance.samples.effort import Effort
 
@@ -20,7 +20,7 @@ def test_trials_that_share_a_loop_would_each_get_the_same(evaluator_for, check):
         first = firsts.setdefault((case.sample, trial.loop_key), own)
         shared += first is not own
         assert type(first.error) is type(own.error)
-        assert own.error or not difference(own.value, first.value, Tolerance(0, 0))
+        assert own.error or are_equal(own.value, first.value)
     assert shared
 
 

@@ -28,3 +28,7 @@ def passes_through_custom_op(outputs: Iterable[Tensor]) -> bool:
 def is_inside_custom_function() -> bool:
     """Whether an autograd.Function's forward is running. It turns forward AD off."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_inside_a_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from functools import partial, wraps
 from typing import Any
 
-from batch_rules import switch
+from batch_rules import switch, vmap
 from vmap_conformance._torch.hooks import TransformCall, VmapCall, replacing
 from vmap_conformance._torch.pytree import tree_flatten
 
@@ -26,7 +26,8 @@ def intercepting_their_vmap(
 
         leaves, dims = list(batch.leaves), list(batch.dims)
         structure = tree_flatten([0] * len(leaves))[1]
-        call = VmapCall(func, batch.size, dims, leaves, structure, task.out_dims, {})
+        options = task.out_dims, {}, task.randomness, partial(vmap, chunk_size=task.chunk_size)
+        call = VmapCall(func, batch.size, dims, leaves, structure, *options)
         return around(partial(evaluate, task, batch, *more), call)
 
     return replacing("batch_rules.control_flow.schedule", "evaluate", hook)

@@ -29,6 +29,8 @@ class VmapCall(NamedTuple):
     structure: Any
     out_dims: Any
     kwargs: dict[str, Any]
+    randomness: str
+    vmap: Callable[..., Any]  # the one that was called, with the call's `chunk_size`
 
     @property
     def kind(self) -> str:
@@ -87,7 +89,8 @@ def _vmap_call(
 ) -> VmapCall:
     process = private("torch._functorch.vmap", "_process_batched_inputs")
     size, dims, leaves, structure = process(in_dims, args, func)
-    return VmapCall(func, size, dims, leaves, structure, out_dims, kw)
+    vmap = partial(torch.vmap, chunk_size=chunk)
+    return VmapCall(func, size, dims, leaves, structure, out_dims, kw, randomness, vmap)
 
 
 def _grad_call(func: Any, argnums: Any, has_aux: bool, args: Any, kwargs: Any) -> DerivativeCall:

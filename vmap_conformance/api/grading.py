@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from vmap_conformance.api.report import BEYOND_THE_EXAMPLE, ReportEntry
 from vmap_conformance.diagnose.blame import explain_with_blame
 from vmap_conformance.diagnose.explanation import rules_of
-from vmap_conformance.judge import limitations
+from vmap_conformance.knowledge.known_issues import LIMITATIONS
 from vmap_conformance.results.result import Result, Status
 from vmap_conformance.runner.evaluator import Evaluator
 from vmap_conformance.runner.tally import Tally
@@ -23,7 +23,7 @@ def grade(
     result, tally = evaluator.examine(name)
     suspects = {entry.where for entry in earlier if entry.status == Status.WRONG}
     explanation = explain_with_blame(evaluator, result, tally, suspects)
-    is_limitation = not limitations.CODES.isdisjoint(result.reason.split())
+    is_limitation = not LIMITATIONS.isdisjoint(result.reason.split())
     if result.status.is_fault and name in BEYOND_THE_EXAMPLE and not was_named:
         # Many of torch's own rules fail there, which a function without a rule cannot help.
         is_limitation = "vmap" not in rules_of(evaluator.pools[0].own[0])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property, partial
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +32,6 @@ class Case:
     wrt: tuple[int, ...] = ()
     projected: bool = False  # differentiate along a few random directions only
     shared_vectors: bool = False  # one tangent or cotangent for all lanes
-    straight: bool = False  # leave the outputs as they are, where the stack would bend them
     autocast: bool = False
     randomness: str | None = None
     focus: Focus | None = None
@@ -49,6 +49,11 @@ class Case:
         parts += ["under autocast"] * self.autocast
         parts += [f"randomness={self.randomness}"] * bool(self.randomness)
         return "; ".join(parts)
+
+    @property
+    def lanes_used(self) -> int:
+        """How many of the sample's lanes, from the first, it runs."""
+        return prod(layout.size for layout in self.layouts)
 
     @property
     def has_same_lanes(self) -> bool:
@@ -112,11 +117,11 @@ class Trial:
     inputs: Sequence[Tensor]
     promise: Promise = Promise.EQUALS
     modes: tuple[str, ...] = ()  # "forward" or "reverse" for each derivative, outermost first
-    keeps_outputs_apart: bool = True  # no entry of its answer is a sum over the op's outputs
     is_jacobian: bool = False  # its answer is a Jacobian of the first order
     compile_step: Step | None = None
     shared_as: Hashable = None  # trials with one key have the same references
     loop_key: Hashable = None  # a sample's trials with one key have the same plain reference
+    projection: Callable[[], "Trial"] | None = None  # if it is a whole batch of derivatives
 
     @property
     def order(self) -> int:
@@ -125,6 +130,10 @@ class Trial:
     @property
     def uses_forward_mode(self) -> bool:
         return "forward" in self.modes
+
+    @property
+    def compiles(self) -> bool:
+        return self.compile_step is not None or Trait.COMPILES in self.case.sample.op.traits
 
     @property
     def numeric_order(self) -> int:
@@ -156,12 +165,12 @@ class Trial:
     def reference_forms(self) -> list[Form]:
         return [step.reference for step in self.steps if step.reference]
 
-    def numeric_forms(self, **options: Any) -> list[Form]:
-        """`options` are those of `forms.numeric_jacobian`."""
-        numeric = [i for i, step in enumerate(self.steps) if step.numeric][: self.numeric_order]
+    def numeric_forms(self, step: float) -> list[Form]:
+        """The reference, with finite differences of this step for its derivatives."""
+        numeric = [i for i, layer in enumerate(self.steps) if layer.numeric][: self.numeric_order]
         forms = (
-            partial(step.numeric, **options) if step.numeric and i in numeric else step.reference
-            for i, step in enumerate(self.steps)
+            partial(layer.numeric, step=step) if layer.numeric and i in numeric else layer.reference
+            for i, layer in enumerate(self.steps)
         )
         return [form for form in forms if form]
 
@@ -186,6 +195,9 @@ class Check:
 
     def trial(self, case: Case, setting: Setting) -> Trial:
         trial = self.build(case, setting)
+        if trial.order and trial.promise is Promise.EQUALS:
+            projection = partial(self.trial, replace(case, projected=True), setting)
+            trial = replace(trial, projection=projection)
         if Trait.READS_PAST_ITS_INPUT in case.sample.op.traits:
             return replace(trial, steps=[Step.shared(padded), *trial.steps])
         return trial

@@ -9,6 +9,7 @@ from vmap_conformance.checks.case import Case
 from vmap_conformance.checks.layout_choice import place, spread, subsets
 from vmap_conformance.checks.stack import JACOBIANS, Stack
 from vmap_conformance.checks.vmap_cases import ODD_FORMS, for_deeper_stacks, of_one_dtype
+from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.samples.differentiable import for_derivatives
 from vmap_conformance.samples.mutations.table import Tier, is_degenerate
 from vmap_conformance.samples.pool import Pool
@@ -16,6 +17,7 @@ from vmap_conformance.samples.sample import Change, Sample
 from vmap_conformance.samples.selection import path_of
 
 MAX_WHOLE = 10  # a Jacobian with more rows or columns is checked by projections
+MAX_WHOLE_EXAMPLE = 48  # for a user's own example, since a projection dilutes one wrong entry
 _MODIFIERS = (*kinds.SIZES[:3], kinds.reversed_in_memory)
 
 
@@ -30,7 +32,9 @@ def differentiated(pool: Pool, stack: Stack) -> Iterator[Case]:
         for wrt in choices if order < 3 else choices[: effort.limit(2)]:
             columns = sum(sample.tensors[i].numel() for i in wrt)
             rows = sum(output.numel() for output in sample.eager.outputs)
-            is_whole = order == 1 and max(rows, columns) <= MAX_WHOLE and can_be_whole(sample, wrt)
+            is_example = Trait.USERS_OWN in pool.op.traits and not sample.derivation
+            limit = MAX_WHOLE_EXAMPLE if is_example and not effort.is_rationed else MAX_WHOLE
+            is_whole = order == 1 and max(rows, columns) <= limit and can_be_whole(sample, wrt)
             yield Case(sample, wrt=wrt, projected=not is_whole)
 
 

@@ -66,7 +66,6 @@ class Stack:
             builder.inputs,
             Promise.DERIVATIVE if has_numbers else Promise.EQUALS,
             self.modes,
-            not case.projected and not _GRADIENTS.intersection(self.names),
             len(self.modes) == 1 and bool(JACOBIANS.intersection(self.names)),
             builder.compile_step,
             shared_as=(len(self.modes), case) if JACOBIANS.issuperset(self.names) else None,
@@ -203,7 +202,7 @@ class _Builder:
             self._move_along_directions()
         if not case.sample.has_finite_outputs:
             self._wrap(Step.shared(forms.finite_part))
-        if self._stack.bends_outputs and not case.straight:
+        if self._stack.bends_outputs:
             if any(not y.shape and y.dtype.to_real() is not torch.float64 for y in self._outputs):
                 self._wrap(Step.shared(forms.as_vectors))
             self._wrap(Step.shared(forms.curved, scale=case.output_scale or 1.0))

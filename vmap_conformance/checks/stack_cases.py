@@ -17,7 +17,7 @@ from vmap_conformance.checks.stack import JACOBIANS, Stack
 from vmap_conformance.checks.vmap_cases import batched, deepened, nested
 from vmap_conformance.ops.op import NotApplicable
 from vmap_conformance.ops.quirks import Trait
-from vmap_conformance.samples.focus import parts_of_inputs, smaller_outputs
+from vmap_conformance.samples.focus import beside, parts_of_inputs, smaller_outputs
 from vmap_conformance.samples.mutations.table import Tier
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.sample import Sample
@@ -46,6 +46,8 @@ def cases(stack: Stack, pool: Pool, projects_batches: bool = True) -> Iterator[C
 def closer_looks(case: Case) -> Iterator[Case]:
     """The case again on parts of its input, for when one NaN or kink has spoiled the whole."""
     if case.wrt and not (case.layouts or case.focus or case.sample.derivation):
+        if Trait.USERS_OWN in case.sample.op.traits and (moved := beside(case.sample, case.wrt)):
+            yield replace(case, sample=moved)
         for focus in parts_of_inputs(case.sample, case.wrt):
             yield replace(case, projected=True, focus=focus)
 

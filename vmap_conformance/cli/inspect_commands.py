@@ -1,17 +1,24 @@
 """`explain`, `coverage` and `audit`."""
 
+import os
 import re
+import signal
+import subprocess
+import sys
 import zlib
 from collections.abc import Iterable, Sequence
 from functools import partial
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from itertools import product, starmap
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
 
 from vmap_conformance.cli.parameters import options_from, sweep_flags
-from vmap_conformance.errors import UsageError
+from vmap_conformance.errors import HarnessError, UsageError
 from vmap_conformance.knowledge.known_issues import known_issues_of
 from vmap_conformance.knowledge.selection import select_ops
 from vmap_conformance.results.atomic import write_atomically
@@ -99,8 +106,8 @@ def coverage(form: str, **flags: Any) -> None:
 @click.option(
     "--verify",
     is_flag=True,
-    help="Also recompute the first call at each site: a vmap by loop, and a derivative by plain "
-    "autograd and finite differences.",
+    help="Also recompute calls at each site: a vmap by a loop, and a derivative by plain autograd "
+    "and finite differences.",
 )
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as in `python -m`.")
 @click.argument("script")
@@ -108,15 +115,48 @@ def coverage(form: str, **flags: Any) -> None:
 def audit(script: str, args: Sequence[str], verify: bool, is_module: bool) -> int:
     """Run a program, and list its fallbacks and the known faults within its reach.
 
-    The exit status is the program's own or, if that is 0 and --verify found a disagreement, 1.
+    The exit status is the program's own. If that is 0, it is 1 where --verify found a disagreement
+    or could not verify a call. All that follows SCRIPT goes to the program.
     """
-    if not is_module and not Path(script).is_file():
-        raise UsageError(f"no such script: {script}")
+    if args[:1] == ("--",):
+        args = args[1:]
+    elif "--verify" in args and not verify:
+        raise UsageError(
+            f"--verify after {script} would go to the program. Put it before {script} or, if it "
+            f"is the program's own, write `{script} -- --verify`"
+        )
+    if not (_is_a_module(script) if is_module else Path(script).is_file()):
+        raise UsageError(f"no such {'module' if is_module else 'script'}: {script}")
+    with TemporaryDirectory() as folder:
+        saved = Path(folder, "report")
+        options = [str(saved), str(int(verify)), str(int(is_module)), script, *args]
+        status = _wait_for(
+            [sys.executable, "-m", "vmap_conformance.api.auditing.program", *options]
+        )
+        if not saved.exists():
+            raise HarnessError(f"the audit did not start (exit status {status})")
+        own_status, _, report = saved.read_text(encoding="utf-8").partition("\n")
+    click.echo(report)
+    return 3 if own_status == "3" else status or int(own_status)
 
-    from vmap_conformance.api.auditing.audit import audit as auditing
-    from vmap_conformance.api.auditing.program import run_program
 
-    with auditing(verify=verify) as findings:
-        status = run_program(script, args, is_module)
-    click.echo(findings)
-    return status or int(bool(findings.disagreements))
+def _is_a_module(name: str) -> bool:
+    """Only the top package is looked for, since finding the rest would import it."""
+    top = name.partition(".")[0]
+    return bool(top and (PathFinder.find_spec(top, [os.getcwd()]) or find_spec(top)))
+
+
+def _wait_for(command: list[str]) -> int:
+    """Its exit status as a shell gives it. This process outlives a signal, to print the report."""
+    with subprocess.Popen(command) as child:
+        handlers = {
+            signal.SIGINT: lambda *_: None,  # the terminal sends it to the child as well
+            signal.SIGTERM: lambda *_: child.terminate(),
+        }
+        before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+        try:
+            status = child.wait()
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+    return 128 - status if status < 0 else status

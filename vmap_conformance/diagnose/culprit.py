@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from vmap_conformance._torch.compiler import running_eagerly
 from vmap_conformance._torch.hooks import fallbacks_raising
-from vmap_conformance._torch.pytree import tree_leaves
 from vmap_conformance.checks.case import Case, Trial
 from vmap_conformance.checks.registry import check_named
 from vmap_conformance.diagnose.bisection import first_wrong_call
@@ -21,13 +20,13 @@ from vmap_conformance.diagnose.single_call import (
 )
 from vmap_conformance.diagnose.trace import Trace
 from vmap_conformance.judge.answer import ask_reference, ask_transform
-from vmap_conformance.judge.compare import Tolerance, difference, difference_in_form
-from vmap_conformance.judge.ruling import Ruling, tolerance_of
-from vmap_conformance.ops.tensors import largest
+from vmap_conformance.judge.compare import difference_in_form, entries, largest_by_leaf
+from vmap_conformance.judge.estimate import Estimate, least_error
+from vmap_conformance.judge.ruling import Ruling
 from vmap_conformance.results.result import Status
 from vmap_conformance.runner.evaluator import Evaluator
 
-_FAR_OFF = 20  # tolerances, of the largest entry
+_FAR_OFF = 25  # times the least error of the largest entry
 
 
 class Culprit(NamedTuple):
@@ -70,11 +69,10 @@ def _is_far_off(trial: Trial) -> bool:
     got, want = ask_transform(trial), ask_reference(trial)
     if got.error or want.error or difference_in_form(got.value, want.value):
         return not want.error
-    limit = _FAR_OFF * tolerance_of(trial).rtol
-    pairs = zip(tree_leaves(got.value), tree_leaves(want.value))
-    return any(
-        difference(a, b, Tolerance(0, limit * max(largest(b * 1.0), 0.01))) for a, b in pairs
-    )
+    values = entries(want.value)
+    size = largest_by_leaf(values.abs().nan_to_num(0, 0, 0), want.value).clamp(min=0.01)
+    rough = Estimate(values, _FAR_OFF * least_error(trial.precision) * size)
+    return bool(rough.contradicts(entries(got.value)).any())
 
 
 def _is_like(whole: Ruling, part: Ruling) -> bool:

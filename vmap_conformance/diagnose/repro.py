@@ -13,7 +13,8 @@ from vmap_conformance.checks.case import Promise, Trial
 from vmap_conformance.checks.randomness import MAX_GAP
 from vmap_conformance.diagnose.source import Source, function_source
 from vmap_conformance.judge import compare
-from vmap_conformance.judge.ruling import Evidence, Ruling, tolerance_of
+from vmap_conformance.judge.estimate import MARGIN, least_error
+from vmap_conformance.judge.ruling import Evidence, Ruling
 from vmap_conformance.ops import encoders
 from vmap_conformance.ops.tensors import in_double
 from vmap_conformance.results.result import Status
@@ -92,9 +93,10 @@ def _test(trial: Trial, ruling: Ruling, source: Source) -> list[str]:
         return [want, got, f"assert max({gaps}) <= {MAX_GAP}, 'not the distribution of the loop'"]
     if "structure" in ruling.codes:
         return [want, got, "assert tree_map(lambda _: 0, got) == tree_map(lambda _: 0, want)"]
-    tolerance, entries, differences = ruling.evidence or Evidence(tolerance_of(trial))
+    usual = Evidence(MARGIN * least_error(trial.precision), 0)
+    rtol, atol, entries, differences, in_float64 = ruling.evidence or usual
     if differences:
-        is_wide = all(x is in_double(x) for x in trial.inputs)
+        is_wide = not in_float64 or all(x is in_double(x) for x in trial.inputs)
         widens_itself = differences[0].keywords.get("on_cpu")
         inputs = "inputs" if is_wide or widens_itself else _IN_DOUBLE
         want = f"want = {composed(differences)}(*{inputs})"
@@ -102,7 +104,7 @@ def _test(trial: Trial, ruling: Ruling, source: Source) -> list[str]:
     if entries is not None:
         lines.append(f"at = {list(entries)}  # the entries that are furthest off")
         lines += [f"{side} = {_ENTRIES.format(side)}" for side in ("got", "want")]
-    limits = f"rtol={tolerance.rtol:.1g}, atol={tolerance.atol:.1g}"
+    limits = f"rtol={rtol:.1g}, atol={atol:.1g}"
     return [*lines, f"torch.testing.assert_close(got, want, {limits}, equal_nan=True)"]
 
 

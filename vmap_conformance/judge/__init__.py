@@ -1,1 +1,1 @@
-"""Decides one case: a strict comparison, then a table of named excuses."""
+"""Decides one case: each oracle gives a value and its error, and one inequality compares."""

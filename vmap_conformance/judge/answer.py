@@ -29,17 +29,23 @@ class Answer(NamedTuple):
         return values if values is not None and values.shape == other.shape else None
 
 
-def ask_transform(trial: Trial, inputs: Sequence[Tensor] | None = None) -> Answer:
+def ask_transform(
+    trial: Trial, inputs: Sequence[Tensor] | None = None, around_op: Sequence[Form] = ()
+) -> Answer:
     compiles = Trait.COMPILES in trial.case.sample.op.traits
     with fresh_compiler() if compiles else nullcontext():
-        return _answer(trial, trial.real_forms(), inputs)
+        return _answer(trial, [*trial.real_forms(), *around_op], inputs)
 
 
 def ask_reference(
-    trial: Trial, forms: Sequence[Form] | None = None, inputs: Sequence[Tensor] | None = None
+    trial: Trial,
+    forms: Sequence[Form] | None = None,
+    inputs: Sequence[Tensor] | None = None,
+    around_op: Sequence[Form] = (),
 ) -> Answer:
+    forms = trial.reference_forms() if forms is None else forms
     with trial.case.sample.uncompiled():
-        return _answer(trial, trial.reference_forms() if forms is None else forms, inputs)
+        return _answer(trial, [*forms, *around_op], inputs)
 
 
 def forms_for_wide_inputs(trial: Trial, inputs: Sequence[Tensor]) -> list[Form]:

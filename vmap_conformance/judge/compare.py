@@ -1,4 +1,4 @@
-"""The one strict comparison: structure, shape, dtype, and then each entry on its own."""
+"""Compares the form of two results, and lays their values out as vectors for the judge."""
 
 from typing import Any, NamedTuple
 
@@ -6,35 +6,14 @@ import torch
 from torch import Tensor
 
 from vmap_conformance._torch.pytree import same_structure, tree_leaves
+from vmap_conformance.judge.estimate import gap
 from vmap_conformance.ops.op import dtype_name
 from vmap_conformance.ops.tensors import has_arithmetic, largest
-
-# By the size of the real dtype in bytes. Two orders of adding up differ by less. Where an op
-# amplifies rounding beyond this, an excuse measures by how much.
-_RELATIVE_TOLERANCES = {8: 1e-10, 4: 2e-5, 2: 2e-2, 1: 0.25}
-
-
-class Tolerance(NamedTuple):
-    rtol: float
-    atol: float
 
 
 class Difference(NamedTuple):
     kind: str  # structure, shape, dtype, values, or nan where that is all that differs
     text: str
-
-
-def tolerance_for(precision: torch.dtype) -> Tolerance:
-    """Relative to each entry, down to where the dtype itself runs out of digits."""
-    rtol = 3e-3 if precision is torch.float16 else _RELATIVE_TOLERANCES[precision.itemsize]
-    return Tolerance(rtol, rtol * torch.finfo(precision).smallest_normal)
-
-
-def difference(got: Any, want: Any, tolerance: Tolerance) -> Difference | None:
-    if found := difference_in_form(got, want):
-        return found
-    wrong = differing(got, want, tolerance)
-    return describe(got, want, wrong) if wrong.any() else None
 
 
 def difference_in_form(got: Any, want: Any) -> Difference | None:
@@ -62,36 +41,14 @@ def are_equal(got: Any, want: Any) -> bool:
     return all(map(in_leaf, tree_leaves(got), tree_leaves(want)))
 
 
-def differing(got: Any, want: Any, tolerance: Tolerance, projected: bool = False) -> Tensor:
-    """For trees of one form, which of their `entries` differ. NaN equals NaN.
-
-    The entries of a projection are random sums of the same terms, so they share one scale.
-    """
-
-    def in_leaf(got: Tensor, want: Tensor) -> Tensor:
-        a, b = widened(got), widened(want)
-        if not b.is_floating_point():
-            return a != b
-        # The parts of a complex number are as exact as its modulus is.
-        size = torch.hypot(*b.unbind(-1))[..., None] if want.is_complex() else b.abs()
-        size = size.new_tensor(largest(size)) if projected else size
-        is_near = (a - b).abs() <= tolerance.atol + tolerance.rtol * size.nan_to_num(0, 0, 0)
-        if is_near.all():
-            return ~is_near
-        return ~(is_near | (a == b) | (a.isnan() & b.isnan()))
-
-    pairs = zip(tree_leaves(got), tree_leaves(want))
-    return _joined([in_leaf(*pair) for pair in pairs])
-
-
 def describe(got: Any, want: Any, wrong: Tensor) -> Difference:
     """Tells of the worst among the `wrong` entries, in the first output that has any."""
     gots, wants = tree_leaves(got), tree_leaves(want)
     index, mask = next(pair for pair in enumerate(by_leaf(wrong, want)) if pair[1].any())
     a, b = widened(gots[index]), widened(wants[index])
     mask = mask.reshape(b.shape)
-    errors = (a.double() - b.double()).abs().nan_to_num(torch.inf).where(mask, -1)
-    worst = tuple((errors == errors.max()).nonzero()[0].tolist())
+    gaps = gap(a.double(), b.double()).where(mask, -1)
+    worst = tuple((gaps == gaps.max()).nonzero()[0].tolist())
     return Difference(
         "nan" if (a.isnan() & b.isfinite())[mask].all() else "values",
         f"output {index}: "
@@ -115,22 +72,42 @@ def entries(tree: Any) -> Tensor:
     return _joined([widened(leaf).double() for leaf in tree_leaves(tree)])
 
 
+def entries_beside(got: Any, want: Any) -> Tensor:
+    """The entries of `got`, kept apart from those of `want` where float64 merges two integers."""
+
+    def in_leaf(got: Tensor, want: Tensor) -> Tensor:
+        a, b = widened(got), widened(want)
+        if a.is_floating_point() or b.is_floating_point():
+            return a.double()
+        is_merged = (a != b) & (a.double() == b.double())
+        return a.double().where(~is_merged, a.double() * (1 + torch.finfo(torch.float64).eps))
+
+    return _joined([*map(in_leaf, tree_leaves(got), tree_leaves(want))])
+
+
+def sizes(tree: Any) -> Tensor:
+    """The finite magnitude of each entry: 0 for an integer, and a complex number's modulus."""
+
+    def in_leaf(leaf: Tensor) -> Tensor:
+        values = widened(leaf)
+        if leaf.is_complex():
+            return torch.hypot(*values.unbind(-1))[..., None].expand_as(values)
+        return values.abs() if leaf.is_floating_point() else torch.zeros_like(values).double()
+
+    return _joined([*map(in_leaf, tree_leaves(tree))]).nan_to_num(0, 0, 0)
+
+
 def by_leaf(vector: Tensor, tree: Any) -> tuple[Tensor, ...]:
     """Splits a vector with an element for each of the tree's `entries`."""
     return vector.split([leaf.numel() * (1 + leaf.is_complex()) for leaf in tree_leaves(tree)])
 
 
-def largest_in_leaf(tree: Any) -> Tensor:
-    """For each of the tree's `entries`, the largest magnitude in its tensor."""
-    parts = by_leaf(entries(tree), tree)
-    return _joined([torch.full_like(part, largest(part)) for part in parts])
-
-
-def is_exact(tree: Any) -> Tensor:
-    """Which of the tree's `entries` are integers or booleans."""
-    leaves = map(widened, tree_leaves(tree))
-    return _joined([torch.full(leaf.shape, not leaf.is_floating_point()) for leaf in leaves])
+def largest_by_leaf(vector: Tensor, tree: Any) -> Tensor:
+    """Raises each element to the largest finite one that belongs to the same tensor."""
+    return _joined([part.clamp(min=largest(part)) for part in by_leaf(vector, tree)])
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
-    return tensors[0].flatten() if len(tensors) == 1 else torch.cat([t.flatten() for t in tensors])
+    if len(tensors) == 1:
+        return tensors[0].flatten()
+    return torch.cat([t.flatten() for t in tensors]) if tensors else torch.zeros(0).double()

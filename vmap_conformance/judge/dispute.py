@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from vmap_conformance.checks.case import Case, Trial
-from vmap_conformance.judge.answer import Answer, ask_transform
-from vmap_conformance.judge.compare import entries, is_exact
+from vmap_conformance.judge.answer import Answer
+from vmap_conformance.judge.compare import entries
+from vmap_conformance.judge.estimate import Estimate
 from vmap_conformance.judge.references import References
+from vmap_conformance.judge.rounding import Rounding
 from vmap_conformance.samples.sample import Sample
 
 
@@ -31,6 +33,9 @@ class Dispute:
     answer: Answer  # the transform's
     wanted: Any = None  # the oracle's value
     open: Tensor = torch.tensor([True])  # noqa: RUF009  (the entries not yet excused)
+    # Only where values differ:
+    estimate: Estimate = Estimate(torch.zeros(0), torch.zeros(0))  # noqa: RUF009
+    rounding: Rounding | None = None
 
     @property
     def case(self) -> Case:
@@ -44,17 +49,9 @@ class Dispute:
     def got(self) -> Tensor:
         return entries(self.answer.value)
 
-    @cached_property
-    def want(self) -> Tensor:
-        return entries(self.wanted)
-
-    @cached_property
-    def gap(self) -> Tensor:
-        """Infinite where a side is NaN; at least 1 for integers, which float64 may merge."""
-        gap = (self.got - self.want).abs().nan_to_num(torch.inf, torch.inf)
-        return torch.where(is_exact(self.wanted), gap.clamp(min=1), gap)
-
-    @cached_property
-    def got_in_other_precision(self) -> Tensor | None:
-        inputs = self.references.inputs_in_other_precision
-        return ask_transform(self.trial, inputs).entries_like(self.got)
+    def equals(self, other: Answer) -> Tensor | bool:
+        """Where the transform has the value of another answer, to a few ulps."""
+        values = other.entries_like(self.got)
+        if values is None or self.rounding is None:
+            return False
+        return ~Estimate(values, self.rounding.least(other.value)).contradicts(self.got)

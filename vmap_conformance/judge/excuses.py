@@ -1,17 +1,19 @@
-"""Every reason for which a disagreement is no fault, and every way to lack an oracle."""
+"""The reasons, other than precision, for which a disagreement is no fault."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.linalg import LinAlgError
 
-from vmap_conformance.judge import derivatives, rounding, special
-from vmap_conformance.judge.compare import difference_in_form, differing
+from vmap_conformance._torch.pytree import tree_map
+from vmap_conformance.judge import no_derivative
+from vmap_conformance.judge.compare import difference_in_form, entries, widened
 from vmap_conformance.judge.dispute import About, Dispute
 from vmap_conformance.judge.refusals import is_needless_guard, refusal_code
-from vmap_conformance.judge.ruling import has_constant_lanes, tolerance_of
-from vmap_conformance.judge.undefined import cholesky_fails, writes_collide
+from vmap_conformance.judge.ruling import has_constant_lanes
+from vmap_conformance.judge.undefined import is_undefined
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.samples.mutations.dtypes import python_scalars
 
@@ -39,15 +41,14 @@ def _is_tensor_for_number(dispute: Dispute) -> bool:
     return is_made_up and refusal_code(dispute.answer.error) == "data-dependent"
 
 
-def _is_singular(dispute: Dispute) -> bool:
-    is_linalg = isinstance(dispute.answer.error, LinAlgError)
-    return is_linalg and dispute.trial.order > 0 and not dispute.sample.has_finite_outputs
-
-
-def _refuses_these_strides(dispute: Dispute) -> bool:
-    if Trait.NEEDS_STRIDES not in dispute.sample.op.traits or not dispute.case.layouts:
+def _follows_the_strided_loop(dispute: Dispute) -> Tensor | bool:
+    references = dispute.references
+    if not dispute.case.layouts:
         return False
-    return dispute.references.strided.error is not None and not dispute.references.plain.error
+    if dispute.about is About.REFERENCE:
+        return dispute.equals(references.strided)
+    needs_strides = Trait.NEEDS_STRIDES in dispute.sample.op.traits
+    return needs_strides and references.strided.error is not None and not references.plain.error
 
 
 def _writes_the_same(dispute: Dispute) -> bool:
@@ -64,26 +65,33 @@ def _has_no_definite_shape(dispute: Dispute) -> bool:
     return not other.error and difference_in_form(other.value, dispute.wanted) is not None
 
 
-def _equals_the_strided_loop(dispute: Dispute) -> Tensor | bool:
-    if not dispute.case.layouts:
+def _overflows_in_its_own_lane(dispute: Dispute) -> Tensor | bool:
+    special = dispute.case.special
+    if special is None:
         return False
-    strided = dispute.references.strided
-    if strided.error or difference_in_form(dispute.answer.value, strided.value):
-        return False
-    return ~differing(dispute.answer.value, strided.value, tolerance_of(dispute.trial))
+
+    def in_own_lane(batch: Tensor) -> Tensor:
+        marks = torch.zeros(*batch.shape, *[2] * batch.is_complex())
+        marks[special.lane] = 1
+        return marks
+
+    def is_lost(leaf: Tensor) -> Tensor:
+        marks = ~widened(leaf).isfinite()
+        return marks.any(-1, keepdim=True).expand_as(marks) if leaf.is_complex() else marks
+
+    def marked(mark: Callable[[Tensor], Tensor], tree: Any) -> Tensor:
+        return entries(tree_map(mark, tree)) == 1
+
+    lost_in_loop = marked(in_own_lane, dispute.wanted) & marked(is_lost, dispute.wanted)
+    is_largest_float = 1e4 < abs(special.value) < torch.inf  # a rule may avoid that overflow
+    return lost_in_loop & (marked(is_lost, dispute.answer.value) | is_largest_float)
 
 
-def _is_undefined(dispute: Dispute) -> bool:
-    """Only derived samples are excused: an op's own samples are valid by definition."""
-    sample = dispute.sample
-    if change := dispute.case.special:
-        lanes = [list(lane) for lane in sample.lanes]
-        for lane in lanes:
-            lane[change.position] = change.put_into(lane[change.position])
-        sample = sample.derive("values", str(change), lanes=tuple(map(tuple, lanes)))
-    if not sample.derivation:
-        return False
-    return writes_collide(sample) or (dispute.trial.order > 0 and cholesky_fails(sample))
+def _lacks_a_derivative(dispute: Dispute) -> Tensor | bool:
+    if dispute.about is not About.RAISING:
+        return no_derivative.is_spread_nan(dispute)
+    is_singular = isinstance(dispute.answer.error, LinAlgError)
+    return is_singular and dispute.trial.order > 0 and not dispute.sample.has_finite_outputs
 
 
 # Tried in this order, each on the entries that the earlier ones have left.
@@ -101,18 +109,6 @@ EXCUSES = (
         "The harness passed a 0-d tensor where the op reads a Python number, which a batch is not.",
     ),
     Excuse(
-        "singular-matrix",
-        About.RAISING,
-        _is_singular,
-        "The matrix is singular and the output infinite, so there is no derivative.",
-    ),
-    Excuse(
-        "refused-strides",
-        About.RAISING,
-        _refuses_these_strides,
-        "The eager op also refuses a lane with these strides.",
-    ),
-    Excuse(
         "same-write",
         About.RETURNING,
         _writes_the_same,
@@ -127,90 +123,64 @@ EXCUSES = (
     Excuse(
         "own-lane-overflow",
         About.REFERENCE,
-        special.is_overflow_in_its_own_lane,
-        "In the special value's lane: the loop overflows, drowns the entry, or agrees in float64.",
+        _overflows_in_its_own_lane,
+        "In the lane that was given a special value, the loop has no finite result either.",
     ),
     Excuse(
-        "out-of-bounds-read",
-        About.REFERENCE | About.RAISING,
-        special.reads_out_of_bounds,
-        "Given this index, the eager kernel itself reads outside its input.",
+        "no-derivative-here",
+        _VALUES | About.RAISING,
+        _lacks_a_derivative,
+        "The function has no derivative at some entry, and the NaN or the error comes from there.",
     ),
     Excuse(
-        "residue",
-        _VALUES,
-        rounding.is_residue,
-        "The entry is zero but for the last bits of the numbers that cancel in it.",
-    ),
-    Excuse(
-        "stopped-gradient",
+        "kink-inside",
         About.DIFFERENCES,
-        derivatives.is_stopped_gradient,
-        "`detach`, `no_grad` or `padding_idx` affects the entry, and it is right given that.",
+        no_derivative.is_at_a_kink_inside,
+        "An op inside the function is at a kink, where the chain rule does not hold.",
     ),
     Excuse(
         "no-grad-in-forward-mode",
         _VALUES,
-        derivatives.is_under_no_grad,
-        "`no_grad` affects the entry, and is documented to stop reverse mode only.",
-    ),
-    Excuse(
-        "not-smooth",
-        About.DIFFERENCES,
-        derivatives.are_differences_unsure,
-        "The estimate of the entry moves with the step or the point, as at a kink or a jump.",
-    ),
-    Excuse(
-        "nan-spread",
-        _VALUES,
-        derivatives.is_spread_nan,
-        "The entry is NaN or infinite because another has no derivative.",
-    ),
-    Excuse(
-        "ill-conditioned",
-        _VALUES,
-        rounding.is_ill_conditioned,
-        "Moving the inputs by a few roundings moves this entry of the reference about as far.",
-    ),
-    Excuse(
-        "rounding",
-        _VALUES,
-        rounding.is_lost_to_rounding,
-        "The transform or the reference loses this much to rounding, as another precision shows.",
-    ),
-    Excuse(
-        "autograd-is-wrong",
-        About.REFERENCE,
-        derivatives.is_autograd_wrong,
-        "Finite differences or the other mode contradict plain autograd, and judge instead.",
-    ),
-    Excuse(
-        "depends-on-strides",
-        About.REFERENCE,
-        _equals_the_strided_loop,
-        "The eager op gives this same entry for a lane with these strides.",
+        no_derivative.is_under_no_grad,
+        "`no_grad` stops reverse mode only, so a mix of both modes has no one right value.",
     ),
     Excuse(
         "undefined",
-        _VALUES,
-        _is_undefined,
-        "A derived sample writes twice to one index, or has no Cholesky factor.",
+        _VALUES | About.RAISING,
+        is_undefined,
+        "A made-up input writes twice to one index, reads out of bounds or has no Cholesky factor.",
+    ),
+    Excuse(
+        "depends-on-strides",
+        About.REFERENCE | About.RAISING,
+        _follows_the_strided_loop,
+        "The eager op gives the same entry, or also raises, for a lane with these strides.",
     ),
 )
 
-# Counted beside the excuses: the cases in which there was nothing to compare with.
+# Counted beside the excuses: the cases in which an oracle could not decide, or was missing.
 MISSING_ORACLES = {
+    "not-smooth": "Finite differences did not converge for some entry, as happens at a kink.",
+    "ill-conditioned": "Rounding alone moves some entry by as much as its size.",
+    "reference-is-wrong": "A better oracle contradicts the reference, and judged instead.",
     "reference-raises": "The loop or plain autograd raises.",
     "reference-crashes": "The loop kills its process on this derived sample.",
     "loop-accepts": "The call was meant to be invalid, but the loop accepts it.",
     "no-output": "The op returns no tensor.",
     "all-nan": "Both sides are NaN in every entry.",
     "differences-off": "The gradient is not meant to be the derivative, so autograd is the truth.",
-    "no-finite-differences": "The op raises beside its input, or is another function in float64.",
+    "no-finite-differences": "The op raises beside its input.",
     "no-graph": "`torch.compile` found nothing to compile.",
     "lost-pin": "This release or dtype lacks a pinned sample.",
 }
 REASONS = {each.code: each.reason for each in EXCUSES} | MISSING_ORACLES
+# One such entry spoils every sum that it is in, so the other entries deserve a closer look.
+SPOILERS = frozenset(
+    [
+        *("not-smooth", "kink-inside", "ill-conditioned"),
+        *("no-derivative-here", "all-nan", "no-finite-differences"),
+    ]
+)
 
 
 def excuse(dispute: Dispute) -> frozenset[str]:

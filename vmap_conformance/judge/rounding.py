@@ -1,154 +1,178 @@
-"""Measures, entry by entry, how much of a difference is due to floating point."""
+"""How much of a difference rounding explains, entry by entry.
 
-from itertools import islice
+That is the smaller of two measures. The *observed* error is how far each side is from its float64
+twin, and how far that moves when its kernels round otherwise. The *bound* is how far the reference
+moves when its inputs, too, are an ulp off. So a transform may round in its own way, but may not be
+much less accurate than the loop.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from vmap_conformance.judge.answer import ask_transform
-from vmap_conformance.judge.compare import (
-    difference_in_form,
-    differing,
-    entries,
-    is_exact,
-    largest_in_leaf,
-)
-from vmap_conformance.judge.dispute import About, Dispute
-from vmap_conformance.judge.ruling import tolerance_of
-from vmap_conformance.ops.tensors import is_inexact, largest
+from vmap_conformance._torch.kernel_results import KernelResults
+from vmap_conformance.checks.case import Promise, Trial
+from vmap_conformance.judge.answer import Answer, ask_reference, ask_transform
+from vmap_conformance.judge.compare import entries, largest_by_leaf, sizes
+from vmap_conformance.judge.estimate import MARGIN, MeasuredError, gap, least_error
+from vmap_conformance.judge.float64 import float64_twin, widened_inputs
+from vmap_conformance.judge.noise import Noise
+from vmap_conformance.ops.tensors import is_finite
+from vmap_conformance.samples.sample import Change
 
-_NUDGES = 8  # nudges this small often round alike, and so leave a tie as it was
-_RESIDUE_IN_EPS = 64
-_SATURATED_IN_EPS = 256
-_REPRODUCED = 1e-4  # how alike float32 and float64 give an entry in which nothing cancels
+_EPS = torch.finfo(torch.float64).eps
+_RERUNS = 16
+# A distance from float64 is exact, and noise is larger than real rounding. So half of each will do.
+_SHARE = 0.5
 
 
-def is_ill_conditioned(dispute: Dispute) -> Tensor | bool:
-    references = dispute.references
-    if references.plain.error:
-        return False
-    if dispute.sample.derivation == "edges" and not dispute.trial.order:
-        return False  # the very question is on which side of its edge a value falls
-    if dispute.sample.derivation == "ties" and not dispute.trial.order:
-        return _is_within_scatter(dispute) & ~is_exact(dispute.wanted)  # or which index wins
-    if dispute.about is About.REFERENCE:
-        return _is_within_scatter(dispute) & _may_take_either_side(dispute)
-    # Nudges would also excuse a formula that is wrong only at an exact zero. Finite differences
-    # see through that, so they yield only where the same formula is right in float64.
-    in_double = dispute.got_in_other_precision if references.has_narrow_inputs else None
-    if in_double is None or references.differences is None:
-        return False
-    return ~references.differences.contradict(in_double) & _is_within_scatter(dispute)
+class _Run(NamedTuple):
+    """The transform or the reference, with the values that it gave for these inputs."""
+
+    trial: Trial
+    ask: Callable[[Sequence[Tensor]], Answer]
+    inputs: Sequence[Tensor]
+    values: Tensor
+    precision: torch.dtype
 
 
-def _may_take_either_side(dispute: Dispute) -> Tensor | bool:
-    """Exactly on an edge, a first derivative must be the one that plain autograd picks there.
+class Rounding:
+    """Of one trial, given the transform's value and the reference's answer."""
 
-    Its two modes may pick differently, so a tangent may follow either.
-    """
-    trial = dispute.trial
-    if dispute.sample.derivation != "edges" or trial.order != 1 or dispute.case.layouts:
-        return True
-    if not trial.uses_forward_mode:
-        return False
-    forward = dispute.references.by_forward_mode
-    if forward.error or difference_in_form(dispute.answer.value, forward.value):
-        return False
-    return ~differing(
-        dispute.answer.value, forward.value, tolerance_of(trial), dispute.case.projected
-    )
+    def __init__(self, trial: Trial, got: Any, reference: Answer) -> None:
+        self._trial, self._got = trial, got
+        self._sides = [_Side(trial, partial(ask_transform, trial), got)]
+        if not reference.error:
+            self._sides.append(_Side(trial, partial(ask_reference, trial, None), reference.value))
+        # Forward mode has its own formulas, and so loses its own digits.
+        is_other_mode = trial.uses_forward_mode and trial.promise is Promise.DERIVATIVE
+        self._eager = self._sides if is_other_mode else self._sides[-1:]
+        self._observed = MeasuredError(map(self._pooled, self._observations()))
+        self._worst_case = MeasuredError(map(self._pooled, self._worst_cases()))
 
+    def least(self, want: Any) -> Tensor:
+        """The few ulps that every entry may be off, or the user's own tolerance."""
+        op, precision = self._trial.case.sample.op, self._trial.precision
+        rtol = least_error(precision) if op.rtol is None else op.rtol / MARGIN
+        underflow = rtol * torch.finfo(precision).smallest_normal
+        atol = underflow if op.atol is None else op.atol / MARGIN
+        noise = op.backward_noise / MARGIN if self._trial.order else 0
+        return rtol * self._pooled(sizes(want)) + atol + noise
 
-def _is_within_scatter(dispute: Dispute) -> Tensor:
-    plain = entries(dispute.references.plain.value)
-    scatter = torch.zeros_like(plain)
-    excused = torch.zeros_like(dispute.open)
-    for count, nudged in enumerate(dispute.references.nudged(), start=1):
-        if nudged is not None:
-            moved = (nudged - plain).abs().nan_to_num(0, 0, 0)
-            moved[nudged.isfinite() != plain.isfinite()] = torch.inf
-            scatter = torch.maximum(scatter, moved)
-            excused = dispute.gap <= _margin(dispute) * scatter
-        left = dispute.open & ~excused
-        # In a tie of many, a nudge moves two entries. So go on while some move as far as is needed.
-        if not left.any() or (count >= _NUDGES and largest(scatter) < dispute.gap[left].min() / 2):
-            break
-    return excused
+    def measured(self, needed: Tensor) -> Tensor:
+        """The error beyond `least`. It is measured only until it reaches what is `needed`."""
+        # A derivative's entries are sums of the same terms, so even a zero has their last bits.
+        last_bits = _EPS * self._largest * (self._trial.order > 0)
+        needed = needed.where(needed > last_bits, 0)
+        # A kernel may leave this much of its largest numbers where the reference has a zero.
+        residue = least_error(self._trial.precision) * self._largest_with_outputs
+        bound = residue + self._worst_case.up_to(needed - residue)
+        observed = self._observed.up_to(needed.where(needed <= bound, 0))
+        error = torch.minimum(observed, bound).maximum(last_bits)
+        for side in self._eager:
+            error = error.masked_fill(side.has_overflowed, torch.inf)
+        return error
 
+    def loses_half_the_digits(self, needed: Tensor) -> Tensor:
+        """Of float64. Where the function is smooth, only an unstable formula does that."""
+        size = self._largest_with_outputs.clamp(min=1)
+        return (needed > _EPS**0.5 * size) & (self._trial.precision is torch.float64)
 
-def is_lost_to_rounding(dispute: Dispute) -> Tensor:
-    """A side's own error is its distance from itself in another precision, or when nudged."""
-    eps = torch.finfo(dispute.trial.precision).eps
-    # An error seen in float32 shrinks with the precision.
-    shrink = 1 if dispute.references.has_narrow_inputs else eps / torch.finfo(torch.float32).eps
-    # More than half the digits is no rounding: that is a fault which only this dtype has.
-    ceiling = eps**0.5 * torch.maximum(dispute.want.abs(), _size_of_intermediates(dispute))
-    is_small = dispute.gap <= ceiling
-    if not (dispute.open & is_small).any():
-        return is_small
-    lost = torch.zeros_like(dispute.gap)
-    for here, there in _in_both_precisions(dispute):
-        error = (here - there).abs().nan_to_num(0, 0, 0)
-        lost = torch.maximum(lost, shrink * error)
-        if shrink < 1:
-            # Where float32 has no digit left, as in a saturated softmax, it shows too little.
-            bound = _SATURATED_IN_EPS * eps * _size_of_intermediates(dispute)
-            lost = torch.where(error > here.abs() / 2, torch.maximum(lost, bound), lost)
-    for inputs in islice(dispute.references.nudged_inputs(), _NUDGES):
-        if not (dispute.open & is_small & (dispute.gap > _margin(dispute) * lost)).any():
-            break
-        nudged = ask_transform(dispute.trial, inputs).entries_like(dispute.got)
-        if nudged is not None:
-            lost = torch.maximum(lost, (nudged - dispute.got).abs().nan_to_num(0, 0, 0))
-    return is_small & (dispute.gap <= _margin(dispute) * lost)
+    def across_kinks(self, needed: Tensor) -> Tensor:
+        """How far the result moves when the inputs may fall on either side of a kink."""
+        return self._worst_case.up_to(needed)
 
+    @property
+    def reference_in_float64(self) -> Tensor | None:
+        twin = self._sides[-1].twin
+        return twin.values if twin else None
 
-def is_residue(dispute: Dispute) -> Tensor:
-    """What is left of `1 - tanh(x)**2`, or of `sin(pi)`, where the other side has it exactly."""
-    trial = dispute.trial
-    limit = torch.finfo(trial.precision).eps * _RESIDUE_IN_EPS
-    limit *= 8 ** max(0, trial.order - 1)  # each further derivative multiplies the terms
-    is_tiny = dispute.gap <= min(limit, 0.02) * _size_of_intermediates(dispute)
-    if not trial.keeps_outputs_apart:
-        return is_tiny  # every entry is a sum over all outputs, and inherits their rounding
-    is_noise = (dispute.got == 0) | (dispute.want == 0)
-    if (dispute.open & is_tiny & ~is_noise).any():
-        for here, there in _in_both_precisions(dispute):
-            is_noise |= (here - there).abs() > _REPRODUCED * here.abs()
-    return is_tiny & is_noise
+    def _observations(self) -> Iterator[Tensor]:
+        twins = [side.twin for side in self._sides if side.twin]
+        if len(twins) < len(self._sides):
+            yield from _moves([side.run for side in self._sides], worst_case=False)
+        if twins:
+            distances = (gap(s.run.values, s.twin.values) for s in self._sides if s.twin)
+            yield _SHARE * torch.stack([*distances]).nan_to_num(0, 0, 0).sum(0)
+            yield from _moves(twins, worst_case=False)
 
+    def _worst_cases(self) -> Iterator[Tensor]:
+        yield from _moves([side.run for side in self._eager], worst_case=True)
 
-def _in_both_precisions(dispute: Dispute) -> list[tuple[Tensor, Tensor]]:
-    references = dispute.references
-    pairs = [(dispute.got, dispute.got_in_other_precision)]
-    if not references.plain.error:
-        plain = entries(references.plain.value)
-        pairs.append((plain, references.in_other_precision.entries_like(plain)))
-    return [(here, there) for here, there in pairs if there is not None]
+    @cached_property
+    def _largest(self) -> Tensor:
+        return largest_by_leaf(sizes(self._got), self._got)
+
+    @cached_property
+    def _largest_with_outputs(self) -> Tensor:
+        return self._largest.clamp(min=self._trial.case.output_scale * (self._trial.order > 0))
+
+    def _pooled(self, vector: Tensor) -> Tensor:
+        """The entries of a projection are random sums of the same terms, so they share a scale."""
+        return largest_by_leaf(vector, self._got) if self._trial.case.projected else vector
 
 
-def _size_of_intermediates(dispute: Dispute) -> Tensor:
-    """A guess at the numbers whose rounding an entry inherits.
+class _Side:
+    def __init__(self, trial: Trial, ask: Callable[..., Answer], value: Any) -> None:
+        self._trial, self._ask, self._value = trial, ask, value
 
-    It is no larger than the outputs, so tiny ones get no allowance from ordinary inputs. And it is
-    no larger than most inputs, so one huge entry or output gives none to the others.
-    """
-    inputs = _size_of_most([x for x in dispute.trial.inputs if is_inexact(x)])
-    outputs = largest_in_leaf(dispute.wanted).clamp(min=dispute.references.size_behind_outputs)
-    # A higher derivative is a projection, whose small outputs get a case of their own.
-    return outputs.clamp(
-        max=max(1.0, inputs, dispute.case.output_scale * (dispute.trial.order > 1))
-    )
+    @cached_property
+    def run(self) -> _Run:
+        trial = self._trial
+        return _Run(trial, self._ask, trial.inputs, entries(self._value), trial.precision)
+
+    @cached_property
+    def twin(self) -> _Run | None:
+        """The same in float64. None if it is in that already, or cannot be."""
+        trial = self._trial
+        twin = float64_twin(trial.case.sample, trial.case.lanes_used)
+        if twin is None or twin.precision is trial.precision:
+            return None
+        ask, inputs = partial(self._ask, around_op=twin.around_op), widened_inputs(trial.inputs)
+        values = ask(inputs).entries_like(self.run.values)
+        return None if values is None else _Run(trial, ask, inputs, values, twin.precision)
+
+    @cached_property
+    def has_overflowed(self) -> Tensor:
+        """Where it is NaN or infinite only because a step left the range of its dtype."""
+        lost = ~self.run.values.isfinite()
+        if not lost.any() or self.twin is None:
+            return torch.zeros_like(lost)
+        overflows = []
+
+        def note(kernel: str, operands: list[Tensor], result: Tensor) -> None:
+            # A Python number is the formula's own, so a NaN that it brings in is no overflow.
+            is_made_here = all(map(is_finite, operands)) and not is_finite(result)
+            overflows.append(is_made_here and (len(operands) > 1 or bool(result.isinf().any())))
+
+        with KernelResults(note):
+            self._ask()
+        return lost & self.twin.values.isfinite() & any(overflows)
 
 
-def _size_of_most(tensors: list[Tensor]) -> float:
-    stride = 1 + sum(map(torch.numel, tensors)) // 100_000  # sorting millions takes seconds
-    tensors = [tensor.flatten()[::stride] for tensor in tensors]
-    sizes = entries(tensors).abs().nan_to_num(0, 0, 0) if tensors else torch.zeros(0)
-    sizes = sizes[sizes > 0].sort().values
-    return float(min(sizes[-1], 16 * sizes[len(sizes) // 4])) if len(sizes) else 0.0
+def _moves(runs: Sequence[_Run], worst_case: bool) -> Iterator[Tensor]:
+    """How far each moves under noise, in turn."""
+    for moves in zip(*(_noisy_moves(run, worst_case) for run in runs)):
+        yield from moves
 
 
-def _margin(dispute: Dispute) -> int:
-    """A few samples underestimate an error. Half precision has no digits to spare for that."""
-    return 32 * 8 ** max(0, dispute.trial.order - 2) if dispute.trial.precision.itemsize > 2 else 3
+def _noisy_moves(run: _Run, worst_case: bool) -> Iterator[Tensor]:
+    watched = None
+    if not run.trial.compiles:
+        with KernelResults(lambda *_: None):  # under a dispatch mode, torch takes other paths
+            answer = run.ask(run.inputs)
+        watched = answer.entries_like(run.values)
+    base = run.values if watched is None else watched
+    # On a sample that lies on the call's bounds, the very question is where each value falls.
+    moves_inputs = worst_case or run.trial.case.sample.derivation != Change.EDGES
+    for seed in range(_RERUNS):
+        noise = Noise(seed, run.precision, worst_case)
+        inputs = noise.on_inputs(run.inputs) if moves_inputs else run.inputs
+        with nullcontext() if watched is None else noise.in_kernels():
+            answer = run.ask(inputs)
+        moved = answer.entries_like(base)
+        yield _SHARE * gap(base, base if moved is None else moved).where(base.isfinite(), 0)

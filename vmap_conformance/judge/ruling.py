@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from vmap_conformance._torch.pytree import tree_leaves
-from vmap_conformance.checks.case import Trial
-from vmap_conformance.judge.compare import Tolerance, tolerance_for
 from vmap_conformance.ops.tensors import identical
 from vmap_conformance.results.result import Status
 from vmap_conformance.transforms.steps import Form
@@ -15,9 +13,11 @@ from vmap_conformance.transforms.steps import Form
 class Evidence(NamedTuple):
     """What a script must compare to show wrong values, and to pass once they are mended."""
 
-    tolerance: Tolerance
-    entries: Sequence[int] | None = None  # only these, since others have an excuse
+    rtol: float
+    atol: float
+    entries: Sequence[int] | None = None  # only these, since others may differ and be right
     differences: Sequence[Form] | None = None  # the oracle, if it is not the plain reference
+    in_float64: bool = False  # the differences take the inputs in float64
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,6 @@ def no_verdict(*excused: str) -> Ruling:
 
 def shortfall(status: Status, code: str, detail: str, **fields: Any) -> Ruling:
     return Ruling(status, frozenset([code]), detail, status is not Status.UNSUPPORTED, **fields)
-
-
-def tolerance_of(trial: Trial) -> Tolerance:
-    op = trial.case.sample.op
-    default = tolerance_for(trial.precision)
-    atol = default.atol if op.atol is None else op.atol
-    rtol = default.rtol if op.rtol is None else op.rtol
-    return Tolerance(rtol, atol + (op.backward_noise if trial.order else 0))
 
 
 def has_constant_lanes(tree: Any, dim: int) -> bool:

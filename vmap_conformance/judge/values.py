@@ -1,162 +1,244 @@
 """Holds the values that a transform returned against each oracle, entry by entry."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vmap_conformance._torch.pytree import tree_leaves
 from vmap_conformance.checks.case import Promise, Trial
-from vmap_conformance.judge.answer import Answer
+from vmap_conformance.judge.answer import Answer, ask_transform
 from vmap_conformance.judge.compare import (
-    Tolerance,
     are_equal,
     by_leaf,
-    describe,
-    differing,
+    difference_in_form,
     entries,
+    entries_beside,
+    largest_by_leaf,
 )
 from vmap_conformance.judge.differences import FiniteDifferences
 from vmap_conformance.judge.dispute import About, Dispute
+from vmap_conformance.judge.estimate import MARGIN, Estimate, gap
+from vmap_conformance.judge.evidence import wrong_by_differences, wrong_by_reference
 from vmap_conformance.judge.excuses import excuse
+from vmap_conformance.judge.no_derivative import has_a_kink
 from vmap_conformance.judge.references import References
-from vmap_conformance.judge.ruling import (
-    Evidence,
-    Ruling,
-    has_constant_lanes,
-    no_verdict,
-    shortfall,
-    tolerance_of,
-)
+from vmap_conformance.judge.rounding import Rounding
+from vmap_conformance.judge.ruling import Ruling, has_constant_lanes, no_verdict
 from vmap_conformance.ops.tensors import largest
 from vmap_conformance.results.result import Status
 
-_MAX_ENTRIES_IN_EVIDENCE = 8
-
-
-class _Comparison(NamedTuple):
-    """How the transform fared against one oracle."""
-
-    counts: bool = False  # something was really compared
-    excused: frozenset[str] = frozenset()
-    lost: Dispute | None = None  # if some entry differs without an excuse
+_SMOOTH = 1e-3  # finite differences with a larger relative error deserve a closer look
 
 
 def judge_values(trial: Trial, got: Answer, references: References) -> Ruling:
     """`got` has the form of the plain reference, if that did not raise."""
-    plain = _against_reference(trial, got, references)
-    numeric = _against_differences(trial, got, references)
-    excused = plain.excused | numeric.excused
-    if plain.lost:
-        ruling = _wrong_by_reference(plain.lost, bool(plain.excused), bool(numeric.lost))
-        return replace(ruling, excused=excused)
-    if numeric.lost:
-        return replace(_wrong_by_differences(numeric.lost), excused=excused)
-    if not (plain.counts or numeric.counts):
-        return no_verdict(*excused)
-    oracle = references.plain if plain.counts else got
-    return Ruling(
-        Status.PASS, compared=True, trivial=_is_trivial(trial, oracle.value), excused=excused
-    )
+    return _Judgement(trial, got, references).ruling()
 
 
-def _against_reference(trial: Trial, got: Answer, references: References) -> _Comparison:
-    if references.plain.error:
-        return _Comparison(excused=frozenset(["reference-raises"]))
-    want = references.plain.value
-    if are_equal(got.value, want):
-        return _Comparison(counts=True)
-    differ = differing(got.value, want, tolerance_of(trial), trial.case.projected)
-    if not differ.any() and entries(want).isnan().all():
-        return _Comparison(excused=frozenset(["all-nan"]))
-    return _settle(Dispute(About.REFERENCE, trial, references, got, want, differ))
+@dataclass
+class _Judgement:
+    trial: Trial
+    got: Answer
+    references: References
+    compared: bool = False  # some oracle decided something
+    notes: frozenset[str] = frozenset()  # the codes of excuses and of missing oracles
 
+    def ruling(self) -> Ruling:
+        if dispute := self._against_reference():
+            if self._is_settled_by_a_projection():
+                return no_verdict("reference-is-wrong")
+            concur = self._confirmed_by_differences(dispute.estimate)[dispute.open].any()
+            ruling = wrong_by_reference(dispute, differences_concur=bool(concur))
+        elif (dispute := self._against_differences()) and self._differences:
+            ruling = wrong_by_differences(dispute, self._differences)
+        elif self.compared:
+            ruling = Ruling(Status.PASS, compared=True, trivial=self._is_trivial())
+        else:
+            ruling = no_verdict(*self.notes)
+        return replace(ruling, excused=self.notes)
 
-def _against_differences(trial: Trial, got: Answer, references: References) -> _Comparison:
-    if trial.promise is not Promise.DERIVATIVE:
-        return _Comparison()
-    if not references.wants_differences:
-        return _Comparison(excused=frozenset(["differences-off"]))
-    differences = references.differences
-    values = got.entries_like(differences.values) if differences else None
-    if differences is None or values is None:
-        return _Comparison(excused=frozenset(["no-finite-differences"]))
-    want, differ = differences.answer.value, ~differences.agree_with(values)
-    return _settle(Dispute(About.DIFFERENCES, trial, references, got, want, differ))
+    @cached_property
+    def _rounding(self) -> Rounding:
+        return Rounding(self.trial, self.got.value, self.references.plain)
 
+    @cached_property
+    def _differences(self) -> FiniteDifferences | None:
+        found = self.references.differences("reverse" in self.trial.modes)
+        return found if found and self.got.entries_like(found.usual.value) is not None else None
 
-def _settle(dispute: Dispute) -> _Comparison:
-    differ = dispute.open
-    if not differ.any():
-        return _Comparison(counts=True)
-    excused = excuse(dispute)
-    if dispute.open.any():
-        return _Comparison(True, excused, dispute)
-    if "autograd-is-wrong" in excused and dispute.trial.promise is Promise.EQUALS:
-        return _Comparison(True, excused)  # it was held against reverse mode instead
-    # Zeros beside the excused entries, or an output that no excuse touched, prove too little.
-    telling = ~differ & (dispute.want != 0) & dispute.want.isfinite()
-    pairs = zip(by_leaf(differ, dispute.wanted), by_leaf(telling, dispute.wanted))
-    return _Comparison(any(bool(a.any() and b.any()) for a, b in pairs), excused)
+    def _against_reference(self) -> Dispute | None:
+        if self.references.plain.error:
+            self.notes |= {"reference-raises"}
+            return None
+        want = self.references.plain.value
+        if are_equal(self.got.value, want):
+            self.compared = True
+            return None
+        actual = entries_beside(self.got.value, want)
+        estimate = Estimate(entries(want), self._rounding.least(want))
+        if actual.isnan().all() and estimate.value.isnan().all():
+            self.notes |= {"all-nan"}
+            return None
+        differs = estimate.contradicts(actual)
+        estimate = self._with_rounding(estimate, actual)
+        if (needed := self._in_doubt(estimate, actual)).any():
+            estimate = estimate.plus(self._choice_of_subgradient(needed).where(needed > 0, 0))
+        undecided = self._undecided("ill-conditioned", estimate, want, 0.5, differs)
+        if estimate.contradicts(actual).any():
+            own_error = self._error_of_reference(estimate, actual)
+            overruled = estimate.contradicts(actual) & (own_error > 0)
+            self.notes |= {"reference-is-wrong"} if overruled.any() else set()
+            estimate, undecided = estimate.plus(own_error), undecided | overruled
+        return self._settled(About.REFERENCE, want, estimate, actual, undecided)
 
+    def _confirmed_by_differences(self, reference: Estimate) -> Tensor:
+        if not self._differences:
+            return torch.zeros_like(reference.value, dtype=torch.bool)
+        first = self._differences.first
+        return ~first.plus(reference.error).contradicts(reference.value) & first.value.isfinite()
 
-def _wrong_by_reference(dispute: Dispute, others_excused: bool, differences_concur: bool) -> Ruling:
-    got, want = dispute.answer.value, dispute.wanted
-    kind, text = describe(got, want, dispute.open)
-    text += "; finite differences side with plain autograd" * differences_concur
-    evidence = _singled_out(dispute.open, dispute.gap, dispute.want)
-    if not others_excused:
-        rtol, atol = tolerance_of(dispute.trial)
-        atol = max(
-            atol, min(rtol * largest(dispute.want), float(dispute.gap[dispute.open].max()) / 100)
-        )
-        evidence = Evidence(Tolerance(rtol, atol))
-    return shortfall(Status.WRONG, kind, text, got=got, want=want, evidence=evidence)
+    def _choice_of_subgradient(self, needed: Tensor) -> Tensor:
+        """At a kink, a first derivative must be the one that plain autograd picks in either mode.
 
+        For a higher one, any will do.
+        """
+        trial, nothing = self.trial, torch.zeros_like(needed)
+        if trial.promise is not Promise.DERIVATIVE or trial.modes == ("reverse",):
+            return nothing
+        if not has_a_kink(trial.case):
+            return nothing
+        if trial.order > 1:
+            return self._rounding.across_kinks(needed)
+        forward, actual = self.references.by_forward_mode, entries(self.got.value)
+        if (values := forward.entries_like(actual)) is None:
+            return nothing
+        estimate = Estimate(values, self._rounding.least(forward.value))
+        estimate = self._with_rounding(estimate, actual)
+        follows = ~estimate.contradicts(actual)
+        return self._rounding.across_kinks(needed.where(follows, 0)).where(follows, 0)
 
-def _wrong_by_differences(dispute: Dispute) -> Ruling:
-    oracle, got, wrong = _fairest_differences(dispute), dispute.answer.value, dispute.open
-    plain = dispute.references.plain
-    if not plain.error and (backed := wrong & oracle.agree_with(entries(plain.value))).any():
-        # Autograd was too unsteady at this point to convict alone, but it was right.
-        against_plain = Dispute(
-            About.REFERENCE, dispute.trial, dispute.references, dispute.answer, plain.value, backed
-        )
-        return _wrong_by_reference(against_plain, others_excused=True, differences_concur=True)
-    _, text = describe(got, oracle.answer.value, wrong)
-    code = "derivative" if dispute.got[wrong].isfinite().all() else "derivative-nan"
-    gap = (dispute.got - oracle.values).abs().nan_to_num(torch.inf, torch.inf)
-    evidence = _singled_out(wrong, gap, oracle.values)._replace(differences=oracle.forms())
-    detail = f"{text} by finite differences; plain autograd does no better"
-    return shortfall(
-        Status.WRONG, code, detail, got=got, want=oracle.answer.value, evidence=evidence
-    )
+    def _error_of_reference(self, reference: Estimate, actual: Tensor) -> Tensor:
+        """Its distance from a better oracle that contradicts it, or is far nearer to `actual`."""
+        error, better = torch.zeros_like(actual), []
+        if (wide := self._rounding.reference_in_float64) is not None:
+            better.append(Estimate(wide, error + torch.inf))
+        if self._differences:
+            better.append(self._differences.estimate(reference.value, reference.error))
+        for other in better:
+            distance = gap(reference.value, other.value)
+            scale = distance.where(distance.isfinite(), other.value.abs().nan_to_num(0, 0, 0))
+            is_nearer = MARGIN**2 * gap(actual, other.value) <= scale
+            is_wrong = is_nearer | other.plus(reference.error).contradicts(reference.value)
+            error = torch.maximum(error, distance.where(is_wrong, 0))
+        return error
 
+    def _is_settled_by_a_projection(self) -> bool:
+        """A batch of derivatives is too large for finite differences, but a projection is not.
 
-def _fairest_differences(dispute: Dispute) -> FiniteDifferences:
-    """Those that honour a stopped gradient, if one bears on the entries in question."""
-    plain, held = dispute.references.differences, dispute.references.differences_as_reverse_mode
-    assert plain
-    return held if held and not held.agree_with(plain.values)[dispute.open].all() else plain
+        It settles the dispute if the two sides still differ there, and the transform is right.
+        """
+        if self.trial.projection is None:
+            return False
+        trial = self.trial.projection()
+        got, references = ask_transform(trial), References(trial)
+        loop = references.by_forward_mode if trial.modes == ("forward",) else references.plain
+        if got.error or loop.error or difference_in_form(got.value, loop.value):
+            return False
+        judgement = _Judgement(trial, got, references)
+        estimate = Estimate(entries(loop.value), judgement._rounding.least(loop.value))
+        differs = estimate.contradicts(entries(got.value)).any()
+        return bool(differs) and judgement.ruling().status is Status.PASS
 
+    def _against_differences(self) -> Dispute | None:
+        if self.trial.promise is not Promise.DERIVATIVE:
+            return None
+        if not self._differences:
+            is_off = not self.references.wants_differences
+            self.notes |= {"differences-off" if is_off else "no-finite-differences"}
+            return None
+        want, actual = self._differences.usual.answer.value, entries(self.got.value)
+        least = slack = self._rounding.least(want)
+        if self.trial.precision is not self._differences.precision:
+            # Rounding is then the likelier cause of a difference, and the cheaper to measure.
+            first = Estimate(self._differences.usual.value, least)
+            slack = self._with_rounding(first, actual).error
+        own = self._differences.estimate(actual, slack)
+        estimate = self._with_rounding(own.plus(least), actual)
+        about_zero = self._differences.about_zero
+        is_rough = own.error > slack.clamp(min=about_zero)
+        undecided = self._undecided("not-smooth", own, want, _SMOOTH, is_rough)
+        is_noisy = ~undecided & (estimate.error - own.error > about_zero)
+        undecided |= self._undecided("ill-conditioned", estimate, want, 0.5, is_noisy)
+        return self._settled(About.DIFFERENCES, want, estimate, actual, undecided)
 
-def _singled_out(wrong: Tensor, gap: Tensor, want: Tensor) -> Evidence:
-    """The entries that are furthest off, with a tolerance that a mended result would meet."""
-    ranked = gap.where(wrong, -1).argsort(descending=True, stable=True)
-    worst = ranked[: min(int(wrong.sum()), _MAX_ENTRIES_IN_EVIDENCE)]
-    furthest = float(gap[worst[0]])
-    atol = furthest / 4 if furthest < torch.inf else 0.02 * max(largest(want), 1e-3)
-    return Evidence(Tolerance(0, atol), sorted(worst.tolist()))
+    def _with_rounding(self, estimate: Estimate, actual: Tensor) -> Estimate:
+        needed = self._in_doubt(estimate, actual)
+        if not needed.any():
+            return estimate
+        return estimate.plus(self._rounding.measured(needed).where(needed > 0, 0))
 
+    def _in_doubt(self, estimate: Estimate, actual: Tensor) -> Tensor:
+        """The further error that each entry needs, or 0 if no rounding or kink could supply it."""
+        needed = estimate.error_needed_for(actual)
+        if not (needed.any() and self._differences):
+            return needed
+        needed = needed.where(estimate.value.isfinite(), 0)  # finite differences will judge those
+        is_gross = self._rounding.loses_half_the_digits(needed)
+        if not is_gross.any() or has_a_kink(self.trial.case):
+            return needed
+        slack = self._rounding.least(self._differences.usual.answer.value)
+        is_wrong = self._differences.estimate(actual, slack).plus(slack).contradicts(actual)
+        return needed.where(~(is_gross & is_wrong), 0)
 
-def _is_trivial(trial: Trial, want: Any) -> bool:
-    if trial.order:
-        return largest(entries(want)) <= 1e-9 * min(1.0, trial.case.output_scale or 1.0)
-    leaves = tree_leaves(want)
-    if not trial.case.layouts:
-        return not any(leaf.numel() for leaf in leaves)
-    layout = trial.case.layouts[0]
-    if layout.size < 2 or trial.case.sample.in_place:
-        return layout.size == 1 and not any(leaf.numel() for leaf in leaves)
-    return has_constant_lanes(want, layout.out_dim)
+    def _undecided(
+        self, code: str, estimate: Estimate, want: Any, share: float, among: Tensor
+    ) -> Tensor:
+        """The entries that may be off by more than this share of the largest beside them."""
+        size = largest_by_leaf(estimate.value.abs().nan_to_num(0, 0, 0), want)
+        undecided = among & (MARGIN * estimate.error > (share * size).clamp(min=self._about_zero))
+        self.notes |= {code} if undecided.any() else set()
+        return undecided
+
+    def _settled(
+        self, about: About, want: Any, estimate: Estimate, actual: Tensor, undecided: Tensor
+    ) -> Dispute | None:
+        """The dispute, if some entry is contradicted and has no excuse."""
+        wrong = estimate.contradicts(actual)
+        if wrong.any():
+            facts = self.trial, self.references, self.got, want, wrong, estimate, self._rounding
+            dispute = Dispute(about, *facts)
+            self.notes |= excuse(dispute)
+            if dispute.open.any():
+                return dispute
+        skipped = wrong | undecided
+        if not skipped.any():
+            self.compared = True
+            return None
+        # Zeros beside the skipped entries, or an output that has none of them, prove too little.
+        telling = ~skipped & (estimate.value != 0) & estimate.value.isfinite()
+        pairs = zip(by_leaf(skipped, want), by_leaf(telling, want))
+        self.compared |= any(bool(a.any() and b.any()) for a, b in pairs)
+        return None
+
+    @property
+    def _about_zero(self) -> float:
+        """A derivative below this is what rounding leaves of zero."""
+        return 1e-9 * min(1.0, self.trial.case.output_scale or 1.0) if self.trial.order else 0.0
+
+    def _is_trivial(self) -> bool:
+        case, plain = self.trial.case, self.references.plain
+        if self.trial.order:
+            is_sound = not plain.error and "reference-is-wrong" not in self.notes
+            sides = [self.got.value, *[plain.value] * is_sound]
+            return any(largest(entries(side)) <= self._about_zero for side in sides)
+        want = plain.value
+        leaves = tree_leaves(want)
+        if not case.layouts:
+            return not any(leaf.numel() for leaf in leaves)
+        layout = case.layouts[0]
+        if layout.size < 2 or case.sample.in_place:
+            return layout.size == 1 and not any(leaf.numel() for leaf in leaves)
+        return has_constant_lanes(want, layout.out_dim)

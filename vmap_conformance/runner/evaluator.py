@@ -19,8 +19,8 @@ from vmap_conformance._torch.tf32 import without_tf32
 from vmap_conformance.checks.case import Case, Setting, Trial
 from vmap_conformance.checks.registry import check_named
 from vmap_conformance.checks.stack_cases import closer_looks
+from vmap_conformance.judge.excuses import SPOILERS
 from vmap_conformance.judge.judge import judge
-from vmap_conformance.judge.limitations import attribute
 from vmap_conformance.judge.references import Loops, References
 from vmap_conformance.judge.ruling import Ruling, no_verdict
 from vmap_conformance.ops.op import NotApplicable, Op, dtype_name
@@ -31,16 +31,13 @@ from vmap_conformance.results.result import Result, Status
 from vmap_conformance.results.run_header import DEFAULT_BACKEND
 from vmap_conformance.runner.budget import Budget, work_of
 from vmap_conformance.runner.excerpt import is_large, with_excerpt
+from vmap_conformance.runner.known_causes import with_known_cause
 from vmap_conformance.runner.tally import Tally
 from vmap_conformance.samples.crash_reporter import CrashReporter
 from vmap_conformance.samples.effort import STANDARD, Effort
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.sample import Sample
 
-# One such entry spoils every sum that it is in, so the other entries deserve a closer look.
-_SPOILERS = frozenset(
-    ["not-smooth", "nan-spread", "ill-conditioned", "all-nan", "no-finite-differences"]
-)
 _MAX_CLOSER_LOOKS = 2
 _HUGE = 500_000  # elements of a sample
 
@@ -171,7 +168,7 @@ class Evaluator:
                 references.plain  # noqa: B018
             self._reporter.announce(text)
             ruling = judge(trial, references, take_fallbacks)
-            return trial, attribute(ruling, trial, lambda other: try_case(other)[1])
+            return trial, with_known_cause(ruling, trial, lambda other: try_case(other)[1])
 
         with (
             watching_fallbacks() as take_fallbacks,
@@ -228,7 +225,7 @@ class Evaluator:
             order = trial.order
             del trial  # its batch may be large, and the next is made before this name is rebound
             yield case, ruling
-            if looks_left and ruling.excused & _SPOILERS and not tally.status.is_fault:
+            if looks_left and ruling.excused & SPOILERS and not tally.status.is_fault:
                 is_costly = order > 1 and not (
                     pool.effort.exhaustive or Trait.USERS_OWN in pool.op.traits
                 )

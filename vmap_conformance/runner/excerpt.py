@@ -15,7 +15,7 @@ from vmap_conformance.checks.case import Case, Promise, Trial
 from vmap_conformance.judge.answer import Answer, ask_reference, ask_transform
 from vmap_conformance.judge.compare import difference_in_form
 from vmap_conformance.judge.references import References
-from vmap_conformance.ops.tensors import has_arithmetic, is_inexact
+from vmap_conformance.ops.tensors import has_arithmetic
 from vmap_conformance.transforms.excerpts import excerpted
 from vmap_conformance.transforms.steps import Step
 
@@ -23,16 +23,6 @@ _LARGE = 200_000  # elements of the example and its outputs
 _PIECE = 1 << 18
 _WORST_OF_A_PIECE = 16
 _SPREAD = 256
-
-
-class _LeanReferences(References):
-    def nudged_inputs(self) -> Iterator[list[Tensor]]:
-        """Scales a large input as a whole, which rounds each entry anew without drawing for it."""
-        inputs = self._trial.inputs
-        is_large = [x.numel() > _LARGE // 4 and is_inexact(x) for x in inputs]
-        stand_ins = [x.new_full((), 1.5) if large else x for x, large in zip(inputs, is_large)]
-        for nudged in References(replace(self._trial, inputs=stand_ins)).nudged_inputs():
-            yield [x * (y / 1.5) if large else y for x, y, large in zip(inputs, nudged, is_large)]
 
 
 def is_large(case: Case) -> bool:
@@ -43,19 +33,17 @@ def with_excerpt(trial: Trial) -> tuple[Trial, References]:
     """The trial is left whole if it is not its values that are in question."""
     case = trial.case
     if case.projected or case.special or trial.promise not in (Promise.EQUALS, Promise.MIRRORS):
-        return trial, _LeanReferences(trial)
+        return trial, References(trial)
     got = ask_transform(trial)
     want = None if got.error else ask_reference(trial)
     if want is None or want.error or difference_in_form(got.value, want.value):
-        return trial, _LeanReferences(trial)
+        return trial, References(trial)
     out_dim = case.layouts[0].out_dim if case.layouts and not trial.order else 0
     pairs = zip(tree_leaves(got.value), tree_leaves(want.value))
     step = Step.shared(excerpted, entries=[_telling(a, b, out_dim) for a, b in pairs])
     assert step.reference
     narrowed = replace(trial, steps=[step, *trial.steps], loop_key="known", is_jacobian=False)
-    return narrowed, _LeanReferences(
-        narrowed, {"known": Answer(step.reference(lambda: want.value)())}
-    )
+    return narrowed, References(narrowed, {"known": Answer(step.reference(lambda: want.value)())})
 
 
 def _telling(got: Tensor, want: Tensor, out_dim: int) -> Tensor | None:

@@ -12,7 +12,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from vmap_conformance.samples.sample import Sample
+from vmap_conformance.ops.seeding import generator_from
+from vmap_conformance.ops.tensors import is_hermitian, largest
+from vmap_conformance.samples.sample import Change, Sample
 
 _GAP = 100  # outputs this many times smaller than the next larger one form a band of their own
 _MAX_BANDS = 3
@@ -35,6 +37,20 @@ def smaller_outputs(sample: Sample) -> Iterator[Focus]:
     for top, bottom in list(pairwise([*reversed(below_gap), 0]))[:_MAX_BANDS]:
         masks = [((bottom < size) & (size <= top)).to(sample.op.device) for size in sizes]
         yield Focus(f"only outputs up to {top:.1e}", masks)
+
+
+def beside(sample: Sample, wrt: Sequence[int]) -> Sample | None:
+    """The sample moved by a few percent, and so off its kinks. None if that leaves its domain."""
+    generator = generator_from("beside")
+
+    def moved(x: Tensor) -> Tensor:
+        shares = torch.rand(x.shape, generator=generator) - 0.5
+        shares = (shares + shares.sign() / 2).to(x) / 16
+        y = x + shares * x.abs().where(x != 0, largest(x) or 1.0)
+        return (y + y.mH) / 2 if is_hermitian(x) else y
+
+    made = sample.map_tensors(Change.VALUES, "moved off its kinks", moved, wrt)
+    return made if sample.runs_alike_on([made.tensors]) else None
 
 
 def parts_of_inputs(sample: Sample, wrt: Sequence[int]) -> Iterator[Focus]:

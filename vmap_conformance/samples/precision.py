@@ -36,9 +36,8 @@ def computed_in(
 
 
 def _inexact(tree: Any) -> list[Tensor]:
-    return [
-        t for t in tensors_in(tree) if is_inexact(t) and t.layout is torch.strided and t.numel()
-    ]
+    dense = (t for t in tensors_in(tree) if t.layout is torch.strided and not t.is_meta)
+    return [t for t in dense if is_inexact(t) and t.numel()]
 
 
 def _memory(tensor: Tensor) -> int:

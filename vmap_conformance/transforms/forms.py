@@ -191,7 +191,7 @@ def along(fn: Fn, directions: dict[int, Any], masks: dict[int, Any] | None = Non
     """Adds a last argument: how far to move the others, or their masked entries, in a few ways."""
 
     def run(*args: Any) -> Any:
-        xs, distances = list(args[:-1]), args[-1]  # dynamo of 2.11 takes `*xs` for a tuple
+        *xs, distances = args
         for i, direction in directions.items():
             move = direction @ distances.to(direction.dtype)
             move = torch.complex(*move.unbind(-1)) if xs[i].is_complex() else move
@@ -230,17 +230,16 @@ def autograd_jacobian(fn: Fn, argnums: Sequence[int]) -> Fn:
     return run
 
 
-def central(ahead: Any, behind: Any, step: float, mean: bool) -> Any:
-    """The central difference or, to learn how large the values are, their mean."""
-    return tree_map(lambda a, b: (a + b) / 2 if mean else (a - b) / (2 * step), ahead, behind)
+def central(ahead: Any, behind: Any, step: float) -> Any:
+    return tree_map(lambda a, b: (a - b) / (2 * step), ahead, behind)
 
 
-def numeric_jacobian(fn: Fn, argnums: Sequence[int], step: float, mean: bool = False) -> Fn:
+def numeric_jacobian(fn: Fn, argnums: Sequence[int], step: float) -> Fn:
     """Central differences, a column at a time."""
 
     def column(args: Any, i: int, move: Any) -> Any:
         ahead, behind = (fn(*replaced(args, [i], [args[i] + m])) for m in (move, -move))
-        return central(ahead, behind, step, mean)
+        return central(ahead, behind, step)
 
     def jacobian(args: Any, i: int) -> Any:
         x = args[i]
@@ -335,10 +334,10 @@ def reverse_jvp(fn: Fn, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
     return ys, tree_map(product, ys, jacobians)
 
 
-def numeric_pushforward(fn: Fn, argnums: Sequence[int], step: float, mean: bool = False) -> Fn:
+def numeric_pushforward(fn: Fn, argnums: Sequence[int], step: float) -> Fn:
     def jvp(fn: Fn, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         ahead, behind = (fn(*(x + s * t for x, t in zip(primals, tangents))) for s in (step, -step))
-        return fn(*primals), central(ahead, behind, step, mean)
+        return fn(*primals), central(ahead, behind, step)
 
     return pushforward(fn, argnums, jvp)
 

@@ -10,7 +10,11 @@ from typing import Any
 
 import torch
 
-from vmap_conformance._torch.autograd import is_inside_custom_function, write_count
+from vmap_conformance._torch.autograd import (
+    is_inside_a_transform,
+    is_inside_custom_function,
+    write_count,
+)
 from vmap_conformance._torch.pytree import tree_leaves, tree_map
 from vmap_conformance.transforms.forms import Fn, replaced
 
@@ -75,16 +79,23 @@ class ConstantHolder(torch.overrides.TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if is_inside_custom_function():  # its backward, not autograd, says what is constant
             return func(*args, **kwargs)
+        if is_inside_a_transform():  # there a tensor does not say whether it is tracked
+            if func is torch.nn.functional.embedding:
+                return func(args[0], self.embedding_table(*args, **kwargs))
+            output = func(*args, **kwargs)
+            is_stopped = name == "detach" or (self.no_grad and not torch.is_grad_enabled())
+            is_fresh = torch.is_tensor(output) and not name.endswith("_")
+            return self.at_base(output) if is_stopped and is_fresh else output
         if name == "_set_grad_enabled" and not self.no_grad:
             return None
-        args, kwargs = tree_map(self.hold, (list(args), kwargs))
+        is_read = name in ("item", "tolist", "__float__")
+        args, kwargs = tree_map(lambda x: self.hold(x, is_read), (list(args), kwargs))
         if func is torch.nn.functional.embedding:
             args[1] = self.embedding_table(*args, **kwargs)
             return func(*args)
-        redispatch = getattr(torch.overrides, "redispatch_function", None)
-        if redispatch and getattr(func, "__module__", "") == "torch.nn.functional":
+        if getattr(func, "__module__", "") == "torch.nn.functional":
             with self:  # one written in Python may detach, as gumbel_softmax does
-                return redispatch(func, types, tuple(args), kwargs)
+                return torch.overrides.redispatch_function(func, types, tuple(args), kwargs)
         if torch.is_grad_enabled():
             return tree_map(self.hold, func(*args, **kwargs))
         tracked = [x for x in tree_leaves((args, kwargs)) if getattr(x, "requires_grad", False)]

@@ -1,6 +1,7 @@
 import json
 import random
 
+import pytest
 import torch
 
 from tests.fixtures.small_ops import LeakyDouble
@@ -30,7 +31,7 @@ def test_a_program(shell):
     assert "aten::histc at program.py:8, 2 times; batch_rules covers it" in done.stdout
     assert "aten::take at program.py:9, 1 time" in done.stdout
     assert "index_fill at program.py:10" in done.stdout
-    assert "program.py:11: lane 1, output 0: 4 of 4 values differ" in done.stdout
+    assert "program.py:11: lanes 0, 1, 2 against a loop: 8 of 12 values differ" in done.stdout
     assert shell.cli("audit", "-m", "program").returncode == 0
 
 
@@ -38,6 +39,34 @@ def test_a_failing_program_keeps_its_status_and_gets_its_report(shell):
     (shell.folder / "fails.py").write_text("raise SystemExit(7)")
     done = shell.cli("audit", "fails.py")
     assert (done.returncode, "No fallbacks." in done.stdout) == (7, True)
+
+
+WRONG = "import os, torch\nfrom tests.fixtures.small_ops import LeakyDouble\n"
+WRONG += "torch.vmap(LeakyDouble.apply)(torch.rand(3, 4))\n"
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("raise KeyboardInterrupt", 130), ("os._exit(0)", 1), ("os.abort()", 134)],
+)
+def test_findings_outlive_the_program(shell, ending, status):
+    (shell.folder / "ends.py").write_text(WRONG + ending)
+    done = shell.cli("audit", "--verify", "ends.py")
+    assert (done.returncode, "ends.py:3: lanes" in done.stdout) == (status, True)
+
+
+def test_a_verifier_that_dies_is_no_agreement(shell):
+    program = "import os, torch\nPID = os.getpid()\n"
+    program += "torch.vmap(lambda x: x if os.getpid() == PID else os._exit(0))(torch.rand(3))"
+    (shell.folder / "forks.py").write_text(program)
+    done = shell.cli("audit", "--verify", "forks.py")
+    assert (done.returncode, "forks.py:3: the forked process" in done.stdout) == (1, True)
+
+
+def test_our_flag_after_the_script_is_refused(cli, tmp_path):
+    (tmp_path / "train.py").write_text("")
+    status, _, error = cli("audit", "train.py", "--verify")
+    assert (status, "Put it before train.py" in error) == (2, True)
 
 
 def test_results_state_and_random_streams_are_as_without_it():
@@ -55,7 +84,7 @@ def test_results_state_and_random_streams_are_as_without_it():
     with audit(verify=True) as findings:
         audited = program()
     torch.testing.assert_close(audited, program(), rtol=0, atol=0)
-    assert (findings.vmap_calls, findings.verified, findings.disagreements) == (2, 1, {})
+    assert (findings.vmap_calls, findings.verified, findings.disagreements) == (2, 2, {})
 
 
 def test_inner_vmaps_and_those_under_derivatives_are_verified():

@@ -1,5 +1,6 @@
 """`audit(verify=True)` on derivatives: what it must find, and what it must let pass."""
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,8 +8,16 @@ from torch import nn
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 
 import batch_rules
-from tests.planted.functions import rand, reverses_lanes, right_cube, wrong_cube
+from tests.planted.functions import (
+    batched_as,
+    pointwise,
+    rand,
+    reverses_lanes,
+    right_cube,
+    wrong_cube,
+)
 from vmap_conformance import audit
+from vmap_conformance.api.auditing import recorded_calls
 
 X = rand(4)
 on_2_13 = pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="faults of 2.13")
@@ -123,6 +132,106 @@ def test_a_surrogate_gradient_is_no_disagreement(forward, is_on_purpose):
     assert (not over.disagreements, not under.disagreements) == (is_on_purpose, is_on_purpose)
 
 
+def test_an_identity_whose_gradient_is_not_reversed_is_wrong():
+    assert audited(lambda: grad(with_slope(torch.clone, 1.1))(X)).disagreements
+
+
+@pytest.mark.parametrize("lane", [0, 5, -1])
+def test_any_lane_of_a_small_batch_is_verified(lane):
+    spoils = batched_as(torch.clone, lambda b: b.index_fill(0, torch.tensor(lane % len(b)), 0))
+    assert audited(lambda: vmap(spoils)(rand(9, 4))).disagreements
+
+
+def test_the_last_lane_of_a_large_batch_is_verified():
+    spoils = batched_as(torch.clone, lambda batch: torch.cat([batch[:-1], batch[:1]]))
+    assert audited(lambda: vmap(spoils)(rand(500, 4))).disagreements
+
+
+def test_every_row_of_a_large_jacobian_is_verified():
+    def doubles_a_row(batch):
+        return batch * (1 + (torch.arange(len(batch)) == 77))[:, None]
+
+    class Leak(torch.autograd.Function):
+        forward = staticmethod(lambda x: x.sin())
+        setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+        backward = staticmethod(lambda ctx, g: spoils(g) * ctx.saved_tensors[0].cos())
+
+    spoils = batched_as(torch.clone, doubles_a_row)
+    assert audited(lambda: jacrev(Leak.apply)(rand(200))).disagreements
+    assert audited(lambda: jacrev(torch.sin)(rand(200))).ok
+
+
+@pytest.mark.parametrize("sizes", [(1, 4), (1, 1, 1, 1, 1, 3)])
+def test_later_calls_of_a_site_are_verified(sizes):
+    assert audited(lambda: [vmap(reverses_lanes)(rand(n, 3)) for n in sizes]).disagreements
+
+
+def test_a_fault_that_needs_later_data_is_found():
+    clips = batched_as(torch.clone, lambda batch: batch.clamp(max=10))
+    assert audited(lambda: [vmap(clips)(rand(3, 2) * step) for step in range(1, 17)]).disagreements
+
+
+def logging_the_loss(y, x):
+    history.append(y.sum().item())
+    return y
+
+
+history = []
+COVERS = {
+    "masked logit": lambda y, x: torch.cat([y, torch.full_like(y[:1], -1e9)]),
+    "tiny outputs": lambda y, x: 1e-9 * y,
+    "detach": lambda y, x: (y - x.detach().amax()).softmax(0),
+    "dropout": lambda y, x: F.dropout(y, 0.1),
+}
+
+
+@pytest.mark.parametrize("cover", COVERS.values(), ids=COVERS)
+def test_nothing_around_a_wrong_rule_hides_it(cover):
+    def audit_of(fn):
+        batched = vmap(lambda x: cover(fn(x), x), randomness="different")
+        return audited(lambda: batched(rand(4, 3, dtype=torch.float32)))
+
+    assert audit_of(reverses_lanes).disagreements and audit_of(right_cube).ok
+
+
+@pytest.mark.parametrize("cover", [*COVERS.values(), logging_the_loss], ids=[*COVERS, "item"])
+def test_nothing_around_a_wrong_backward_hides_it(cover):
+    def audit_of(fn):
+        return audited(lambda: grad(lambda x: cover(fn(x), x)[:3].sin().sum())(X.float()))
+
+    assert audit_of(wrong_cube).disagreements and audit_of(right_cube).ok
+
+
+def test_a_detach_under_an_inner_vmap_hides_nothing():
+    def audit_of(fn):
+        return audited(lambda: grad(lambda x: vmap(lambda v: fn(v) * v.detach())(x).sum())(X))
+
+    assert audit_of(wrong_cube).disagreements and audit_of(right_cube).ok
+
+
+def test_a_site_that_cannot_be_verified_is_named_with_the_reason():
+    generator = numpy.random.default_rng(0)
+    findings = audited(lambda: vmap(lambda x: x + generator.random())(X))
+    ((site, why),) = findings.unverified.items()
+    assert __file__ in site and "not repeatable" in why and not findings.ok
+
+
+def test_a_gradient_of_nan_is_no_agreement():
+    nan = pointwise(torch.sin, lambda x: x * torch.nan)
+    assert not audited(lambda: grad(lambda x: nan(x).sum())(X)).ok
+
+
+def test_an_empty_batch_casts_no_doubt_on_a_verified_site():
+    assert audited(lambda: [vmap(torch.sin)(rand(n, 2)) for n in (0, 3, 0)]).ok
+    assert not audited(lambda: vmap(torch.sin)(rand(0, 2))).ok
+
+
+def test_a_bug_of_the_audit_is_not_the_programs(monkeypatch):
+    monkeypatch.setattr(recorded_calls, "judge", None)
+    findings = audited(lambda: vmap(torch.sin)(X))
+    assert findings.harness_errors and not (findings.disagreements or findings.unverified)
+
+
 def test_the_rounding_of_autocast_is_no_disagreement():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
@@ -157,7 +266,7 @@ def test_per_sample_gradients_of_a_correct_model_list_nothing():
     state, batch = dict(model.named_parameters()), torch.randint(9, (5, 4))
     findings = audited(lambda: [vmap(grad(loss), (None, 0))(state, batch) for _ in range(3)])
     assert (findings.faulty_ops, findings.disagreements) == ({}, {})
-    assert (findings.vmap_calls, findings.verified) == (3, 1)
+    assert (findings.vmap_calls, findings.verified) == (3, 3)
 
 
 @on_2_13

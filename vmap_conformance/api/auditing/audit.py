@@ -1,6 +1,6 @@
 """Watches a running program's transforms for fallbacks, known faults and wrong results."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -10,9 +10,9 @@ from vmap_conformance._torch.batch_rules_hooks import are_rules_on, intercepting
 from vmap_conformance._torch.call_watch import watching_calls
 from vmap_conformance._torch.hooks import TransformCall, function_under_transforms, intercepting
 from vmap_conformance._torch.levels import is_under_a_transform
-from vmap_conformance.api.auditing.audit_report import Findings
 from vmap_conformance.api.auditing.exposure import possible_faults
 from vmap_conformance.api.auditing.fallbacks import counting_fallbacks
+from vmap_conformance.api.auditing.report import Findings, Verification
 from vmap_conformance.api.auditing.verify import Verifier
 from vmap_conformance.diagnose.location import (
     frames_below,
@@ -22,16 +22,24 @@ from vmap_conformance.diagnose.location import (
 )
 
 _MAX_WATCHED = 8  # calls of one site, each with other shapes
+_ALWAYS_VERIFIED = 4  # calls of one site; after these, the 8th, the 16th and so on
 
 
 @contextmanager
 def audit(verify: bool = False) -> Iterator[Findings]:
     """Yields the findings, which fill as the block runs.
 
-    With `verify`, the first call at each site is also held against a loop or, if it is a
-    derivative, against plain autograd and finite differences.
+    With `verify`, calls at each site are also held against a loop or, if they are derivatives,
+    against plain autograd and finite differences.
     """
-    auditor = _Auditor(verify)
+    with auditing(verify, on_news=lambda findings: None) as findings:
+        yield findings
+
+
+@contextmanager
+def auditing(verify: bool, on_news: Callable[[Findings], None]) -> Iterator[Findings]:
+    """`on_news` is called after each call of a transform that was watched or verified."""
+    auditor = _Auditor(verify, on_news)
     with intercepting(auditor.around), intercepting_their_vmap(auditor.around):
         yield auditor.findings
 
@@ -41,13 +49,15 @@ def _call_site() -> str:
 
 
 class _Auditor:
-    def __init__(self, verify: bool) -> None:
+    def __init__(self, verify: bool, on_news: Callable[[Findings], None]) -> None:
         self.findings = Findings(verified=0 if verify else None)
-        self._verifier = Verifier(self._verifying_inner_calls) if verify else None
+        self._on_news = on_news
+        self._verifier = Verifier(partial(self._rerunning, True)) if verify else None
+        self._calls_by_origin: Counter[Hashable] = Counter()
         self._shapes_by_origin: dict[Hashable, set[Hashable]] = defaultdict(set)
         self._depth = 0  # of the transforms that the program is in
         self._is_rerun = False  # the calls are the audit's own, and are not counted
-        self._inner_disagreements: list[str] | None = None  # if set, a rerun's calls are verified
+        self._inner: dict[Hashable, Verification] | None = None  # if set, a rerun's are verified
 
     def around(self, carry_on: Callable[[], Any], call: TransformCall) -> Any:
         if self._is_rerun:
@@ -55,56 +65,47 @@ class _Auditor:
         self.findings.vmap_calls += call.kind == "vmap"
         if self._depth or is_under_a_transform():
             return carry_on()
-        seen = self._shapes_by_origin[_origin(call)]
-        judge = None if seen else self._before(carry_on, call)
+        origin, site = _origin(call), _call_site()
+        self._calls_by_origin[origin] += 1
+        count, seen = self._calls_by_origin[origin], self._shapes_by_origin[origin]
         shapes = tuple(getattr(leaf, "shape", None) for leaf in call.leaves), are_rules_on()
         is_new = shapes not in seen and len(seen) < _MAX_WATCHED
         seen.update([shapes] * is_new)
-        with self._watching(with_ops=is_new):
-            output = carry_on()
-        if judge:
-            is_compared, text = judge(output)
-            self.findings.add_verification(_call_site(), is_compared, text)
+        is_due = is_new or count <= _ALWAYS_VERIFIED or count.bit_count() == 1
+        is_open = site not in self.findings.disagreements
+        found = self._verified(call, seed=count) if is_due and is_open else None
+        try:
+            with self._watching(with_ops=is_new):
+                output = carry_on()
+            if found:  # a call that raises has told the program so itself
+                self.findings.add_verification(site, found)
+        finally:
+            if is_due:
+                self._on_news(self.findings)
         return output
 
-    def _before(self, carry_on: Callable[[], Any], call: TransformCall) -> Any:
-        """None, or a function that verifies the call's output."""
-        if self._verifier is None:
-            return None
-        with self._rerunning(None):
-            judge = self._verifier.around(carry_on, call)
-
-        def after(output: Any) -> Any:
-            with self._rerunning(None):
-                return judge(output)
-
-        return after
+    def _verified(self, call: TransformCall, seed: int) -> Verification | None:
+        with self._rerunning(False):
+            return self._verifier and self._verifier.verify(call, seed)
 
     def _around_rerun(self, carry_on: Callable[[], Any], call: TransformCall) -> Any:
-        found, origin = self._inner_disagreements, None
-        if found is not None and not found and not is_under_a_transform():
-            origin = "inner", _origin(call)
-        if found is None or origin is None or origin in self._shapes_by_origin:
+        inner = self._inner
+        if inner is None or is_under_a_transform() or (origin := _origin(call)) in inner:
             return carry_on()
-        self._shapes_by_origin[origin] = set()
-        judge = self._before(carry_on, call)
-        with self._rerunning(None):
+        found = self._verified(call, seed=0)
+        with self._rerunning(False):
             output = carry_on()
-        if text := judge(output).disagreement:
-            found.append(text)
+        inner[origin] = found or Verification()
         return output
 
-    def _verifying_inner_calls(self) -> Any:
-        return self._rerunning([])
-
     @contextmanager
-    def _rerunning(self, inner_disagreements: list[str] | None) -> Iterator[Any]:
-        before = self._is_rerun, self._inner_disagreements
-        self._is_rerun, self._inner_disagreements = True, inner_disagreements
+    def _rerunning(self, verifies_calls: bool) -> Iterator[dict[Hashable, Verification]]:
+        before, inner = (self._is_rerun, self._inner), dict[Hashable, Verification]()
+        self._is_rerun, self._inner = True, inner if verifies_calls else None
         try:
-            yield inner_disagreements
+            yield inner
         finally:
-            self._is_rerun, self._inner_disagreements = before
+            self._is_rerun, self._inner = before
 
     @contextmanager
     def _watching(self, with_ops: bool) -> Iterator[None]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vmap_conformance._torch.call_watch import watching_calls, with_functions_in_sight
 from vmap_conformance._torch.hooks import outside_transforms
 from vmap_conformance._torch.levels import Unwrapped, active_levels, unwrapped
 from vmap_conformance._torch.pytree import tensors_in
@@ -16,35 +17,50 @@ from vmap_conformance.ops.tensors import in_double, is_inexact
 _NUDGE = 1e-9
 
 
-def is_surrogate(function: Callable[..., Any], args: Sequence[Any]) -> bool:
-    """Whether it is an `autograd.Function` that is a step function or the identity.
+def has_a_surrogate_gradient(function: Callable[..., Any], inputs: Sequence[Tensor]) -> bool:
+    """Whether it calls an `autograd.Function` that is a step function or a gradient reversal.
 
-    Nobody writes a `backward` for those to get their true slope: they are straight-through
-    estimators, and layers that reverse, scale or clip a gradient. The argument is also negated,
-    so that a ReLU does not pass for either.
+    Nobody writes a `backward` for those to get their true slope.
     """
-    owner = getattr(function, "__self__", None)
-    if not (isinstance(owner, type) and issubclass(owner, torch.autograd.Function)):
-        return False
-    levels = active_levels()
-    operands = [unwrapped(x, levels) if isinstance(x, Tensor) else x for x in args]
-    tracked = [i for i, x in enumerate(operands) if isinstance(x, Unwrapped) and x.is_tracked]
-    with suppress(Exception), outside_transforms(), torch.no_grad():
-        plain = [_first_lane(x) if isinstance(x, Unwrapped) else x for x in operands]
-        return _hides_its_slope(owner.forward, plain, tracked[0])
-    return False
+    found = []
+
+    def on_call(called: Any, args: Any, kwargs: Any, carry_on: Callable[[], Any]) -> Any:
+        owner = getattr(called, "__self__", None)
+        if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+            levels = active_levels()
+            operands = [unwrapped(x, levels) if isinstance(x, Tensor) else x for x in args]
+            tracked = [getattr(x, "is_tracked", False) for x in operands]
+            if any(tracked):
+                with outside_transforms():
+                    plain = [_first_lane(x) if isinstance(x, Unwrapped) else x for x in operands]
+                found.append((owner, plain, tracked.index(True)))
+        return carry_on()
+
+    def run() -> tuple[()]:
+        with watching_calls(on_call):
+            function(*(x.detach().requires_grad_().clone() for x in inputs))
+        return ()
+
+    with torch.enable_grad(), suppress(Exception):  # if it raises, so will the judge's calls
+        with_functions_in_sight(run)
+    return any(_hides_its_slope(*each) for each in found)
 
 
-def _hides_its_slope(function: Callable[..., Any], args: list[Any], position: int) -> bool:
+def _hides_its_slope(function: Any, args: list[Any], position: int) -> bool:
+    """The argument is also negated, so that a ReLU passes neither for a step nor for identity."""
+
     def at(point: Tensor) -> list[Tensor]:
         with preserved_rng():
-            return _inexact(function(*args[:position], point.clone(), *args[position + 1 :]))
+            return _inexact(function.apply(*args[:position], point.clone(), *args[position + 1 :]))
 
-    points = in_double(args[position]), -in_double(args[position])
-    results = [at(x) for x in points]
-    if all(len(ys) == 1 and ys[0].equal(x) for x, ys in zip(points, results)):
-        return True
-    return all(_is_flat(at, x, ys) for x, ys in zip(points, results))
+    with suppress(Exception), torch.enable_grad():  # it need not take float64, or the other sign
+        points = in_double(args[position]), -in_double(args[position])
+        results = [at(x) for x in points]
+        if not all(len(ys) == 1 and ys[0].equal(x) for x, ys in zip(points, results)):
+            return all(_is_flat(at, x, ys) for x, ys in zip(points, results))
+        x = points[0].requires_grad_()
+        return bool(torch.autograd.grad(at(x)[0].sum(), x)[0].signbit().all())
+    return False
 
 
 def _is_flat(at: Callable[[Tensor], list[Tensor]], x: Tensor, results: list[Tensor]) -> bool:

@@ -1,172 +1,131 @@
-"""Verifies one call of a transform, aside from the program, and blames a disagreement."""
+"""Verifies one call of a transform in a forked child, and blames a disagreement."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import Any
 
 import torch
 
 import batch_rules
-from vmap_conformance._torch.hooks import DerivativeCall, TransformCall, VmapCall, intercepting
-from vmap_conformance.api.auditing import lanes, slopes
-from vmap_conformance.api.auditing.slopes import Verification
+from vmap_conformance._torch.fallbacks import watching_fallbacks
+from vmap_conformance._torch.hooks import DerivativeCall, TransformCall, VmapCall
+from vmap_conformance.api.auditing.recorded_calls import RecordedCall
+from vmap_conformance.api.auditing.report import EMPTY_BATCH, Verification
 from vmap_conformance.diagnose.remedy import RULES_REPAIR_IT, known_remedies
 from vmap_conformance.diagnose.single_call import Context, isolate_first_faulty
 from vmap_conformance.diagnose.trace import Trace
+from vmap_conformance.errors import UsageError, one_line
+from vmap_conformance.judge.excuses import REASONS
 from vmap_conformance.judge.ruling import Ruling
+from vmap_conformance.ops.captured_state import CapturedState
 from vmap_conformance.ops.seeding import preserved_rng
+from vmap_conformance.ops.validation import require_repeatable
 from vmap_conformance.results.result import Status
 from vmap_conformance.runner.forked import can_fork, last_answer
 
-CarryOn = Callable[[], Any]
+_DIED = Verification(unverified="the forked process that recomputes the call died or hung")
+
+InnerCalls = Callable[[], AbstractContextManager[dict[Hashable, Verification]]]
 
 
 class Verifier:
     """A transform inside another sees wrapped tensors, on which nothing can be verified.
 
     So the outer function is rerun on plain ones, inside `inner_calls`, where it is the outermost.
-    That context yields a list, to which the disagreements of those calls are added.
+    That context yields what came of verifying those calls.
     """
 
-    def __init__(self, inner_calls: Callable[[], AbstractContextManager[list[str]]]) -> None:
+    def __init__(self, inner_calls: InnerCalls) -> None:
         self._inner_calls = inner_calls
         self._is_warm = not can_fork()
         self._vjp: DerivativeCall | None = None  # the last call, if a vmap may yet pull it back
 
-    def around(self, carry_on: CarryOn, call: TransformCall) -> Callable[[Any], Verification]:
-        """To be called before the program makes the call. Give the result the call's output."""
+    def verify(self, call: TransformCall, seed: int) -> Verification:
+        """To be called before the program makes the call."""
         vjp, self._vjp = self._vjp, None
         if isinstance(call, DerivativeCall):
             self._vjp = call if call.kind == "vjp" else None
-            self._warm_up()
-            outcome = last_answer(partial(self._derivative, call), Verification())
-            return lambda _: outcome
-        choices = lanes.choices_for(call)
-        found = [self._lane(call, x, n == len(choices)) for n, x in enumerate(choices, start=1)]
+        elif call.size == 0:
+            return EMPTY_BATCH
         # The vmap of jacrev runs only a backward pass, whose ops belong to the vjp before it.
-        forward = partial(slopes.run_transform, vjp) if vjp and call.is_linear else carry_on
-        return partial(_judge_vmap, carry_on, forward, call, list(zip(choices, found)))
-
-    def _lane(
-        self, call: VmapCall, choice: lanes.Choice, looks_inside: bool
-    ) -> tuple[lanes.Lane, list[str]]:
-        def answers() -> Iterator[tuple[lanes.Lane, list[str]] | None]:
-            inner: list[str]
-            try:
-                with (
-                    nullcontext() if self._is_warm else intercepting(_stop_at_a_derivative),
-                    self._inner_calls() if looks_inside else nullcontext([]) as inner,
-                ):
-                    lane = lanes.recompute(call, choice)
-                yield lane, inner
-            except _NeedsWarmUp:
-                yield None
-
-        nothing: tuple[lanes.Lane, list[str]] | None = lanes.Lane(), []
-        if answer := last_answer(answers, nothing):
-            return answer
+        to_trace = vjp if vjp and isinstance(call, VmapCall) and call.is_linear else call
         self._warm_up()
-        return self._lane(call, choice, looks_inside)
+        return last_answer(partial(self._verifications, call, to_trace, seed), _DIED)
 
     def _warm_up(self) -> None:
         """The first derivative imports for seconds, which each child would do again."""
         if not self._is_warm:
             self._is_warm = True
-            with suppress(Exception), warnings.catch_warnings(), preserved_rng():
+            with warnings.catch_warnings(), preserved_rng(), torch.inference_mode(False):
                 warnings.simplefilter("ignore")
-                torch.func.hessian(torch.sum)(torch.ones(1))
+                torch.func.hessian(torch.sum)(torch.ones(1, device="cpu"))
 
-    def _derivative(self, call: DerivativeCall) -> Iterator[Verification]:
-        inner: list[str] = []
+    def _verifications(
+        self, call: TransformCall, to_trace: TransformCall, seed: int
+    ) -> Iterator[Verification]:
+        """Each says more than the one before, so a crash in blaming loses only the blame."""
+        with CapturedState() as captured, watching_fallbacks(), torch.inference_mode(False):
+            recorded = RecordedCall(call, captured, seed)
+            try:
+                found, is_inner = self._compare(recorded, captured, call.kind)
+            except Exception as error:  # the judge catches what the program's function raises
+                found, is_inner = Verification(harness_error=one_line(error)), False
+            yield found
+            if found.disagreement and not is_inner:
+                traced = recorded if to_trace is call else RecordedCall(to_trace, captured, seed)
+                yield from map(Verification, _blamed(found.disagreement, traced, recorded))
 
-        @contextmanager
-        def inner_calls() -> Iterator[None]:
-            with self._inner_calls() as found:
-                yield
-            inner.extend(found)
-
-        with torch.inference_mode(False):
-            is_compared, text = slopes.verify(call, inner_calls())
-            if inner or not text:  # what is wrong inside is the cause of what is wrong here
-                yield Verification(is_compared or bool(inner), next(iter(inner), None))
-                return
-            yield Verification(True, text)
-
-            def is_right() -> bool:
-                return slopes.verify(call, nullcontext()) == (True, None)
-
-            rerun = partial(slopes.run_transform, call)
-            yield from (Verification(True, each) for each in _blamed(text, rerun, is_right))
-
-
-class _NeedsWarmUp(BaseException):
-    """No `except Exception` in the program may catch it."""
-
-
-def _stop_at_a_derivative(carry_on: CarryOn, call: TransformCall) -> Any:
-    if isinstance(call, DerivativeCall):
-        raise _NeedsWarmUp
-    return carry_on()
-
-
-def _judge_vmap(
-    carry_on: CarryOn,
-    forward: CarryOn,
-    call: VmapCall,
-    found: list[tuple[lanes.Choice, tuple[lanes.Lane, list[str]]]],
-    output: Any,
-) -> Verification:
-    for choice, (lane, _) in found:
-        if text := lanes.disagreement(call, output, choice, lane):
-            answers = partial(_confirmed, carry_on, forward, call, output, choice, lane, text)
-            if confirmed := last_answer(answers, text):
-                return Verification(True, confirmed)
-    inner = [text for _, (_, texts) in found for text in texts]
-    is_compared = any(lane.outputs is not None for _, (lane, _) in found)
-    return Verification(is_compared or bool(inner), next(iter(inner), None))
+    def _compare(
+        self, recorded: RecordedCall, captured: CapturedState, kind: str
+    ) -> tuple[Verification, bool]:
+        """Also whether it is that of an inner call, which is the cause of what is wrong here."""
+        try:
+            recorded.first_run()
+            with self._inner_calls() as inner:
+                recorded.run_plainly()
+        except Exception as error:
+            return Verification(
+                f"the plain call raises {one_line(error)}, but {kind} returned"
+            ), True
+        for each in inner.values():
+            if each.disagreement or each.harness_error:
+                return each, True
+        try:
+            require_repeatable("the function", recorded.run_plainly, captured)
+        except UsageError as error:
+            return Verification(unverified=str(error)), False
+        found = _summed_up(recorded.rulings(), recorded.description)
+        doubts = (each for each in inner.values() if each.unverified and each != EMPTY_BATCH)
+        return found if any(found) else next(doubts, found), False
 
 
-def _confirmed(
-    carry_on: CarryOn,
-    forward: CarryOn,
-    call: VmapCall,
-    output: Any,
-    choice: lanes.Choice,
-    lane: lanes.Lane,
-    text: str,
-) -> Iterator[str]:
-    """An empty text withdraws the disagreement."""
-    with suppress(Exception):
-        is_rounding = not lanes.disagreement(
-            call, output, choice, lanes.with_precision(call, choice, lane)
-        )
-        if is_rounding or lanes.is_ill_conditioned(call, output, choice, lane):
-            yield ""
-            return
-
-    def is_right() -> bool:
-        again = lanes.recompute(call, choice)
-        return lanes.disagreement(call, carry_on(), choice, again) is None
-
-    yield from _blamed(text, forward, is_right)
+def _summed_up(rulings: Iterable[Ruling], description: str) -> Verification:
+    undecided = []
+    for ruling in rulings:
+        if ruling.status is Status.ACCEPTS or _is_wrong(ruling, dtype_counts=True):
+            return Verification(f"{description}: {ruling.detail}")
+        undecided.append(None if ruling.status.works else ruling)
+    if not (all(undecided) and undecided[0]):
+        return Verification()
+    reasons = (REASONS[code] for code in sorted(undecided[0].excused))
+    return Verification(unverified=undecided[0].detail or " ".join(reasons))
 
 
-def _blamed(text: str, rerun: CarryOn, is_right: Callable[[], bool]) -> Iterator[str]:
+def _blamed(text: str, traced: RecordedCall, recorded: RecordedCall) -> Iterator[str]:
     """The text with where the fault arises, and then with the remedies as well."""
     trace, known = Trace(), list[str]()
-    with suppress(Exception):
-        trace.around(rerun)()
+    with suppress(Exception):  # the calls up to the error are still worth trying
+        trace.around(traced.run_transform)()
     if found := isolate_first_faulty(trace.calls, Context(), _is_wrong):
         text += f"\nwhere   {found.call.place}"
         known += known_remedies(found.call.place, found.ruling, [found.check])
         yield text
-    with suppress(Exception), batch_rules.enabled():
-        known[:0] = [RULES_REPAIR_IT] * is_right()
+    with batch_rules.enabled():
+        known[:0] = [RULES_REPAIR_IT] * (not any(_summed_up(recorded.rulings(), "")))
     yield "\nremedy  ".join([text, *known])
 
 
-def _is_wrong(ruling: Ruling) -> bool:
-    is_wrong = ruling.status is Status.WRONG and "dtype" not in ruling.codes
+def _is_wrong(ruling: Ruling, dtype_counts: bool = False) -> bool:
+    is_wrong = ruling.status is Status.WRONG and (dtype_counts or "dtype" not in ruling.codes)
     return is_wrong or "custom-op-zero-tangent" in ruling.codes

@@ -1,4 +1,4 @@
-"""A second run of a case in another form acquits the op, but not a real fault beside it."""
+"""An oracle that is rough or wrong acquits the op, but not a real fault beside it."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from vmap_conformance import check
 
 
 @pytest.mark.parametrize(("factor", "wanted"), [(1, "pass"), (2, "wrong")])
-def test_a_steep_slope_is_judged_again_without_the_bend(factor, wanted):
+def test_a_steep_slope_under_the_bend_gets_a_shorter_step(factor, wanted):
     reciprocal = pointwise(lambda x: 1 / x, lambda x: -factor / x**2)
     report = check(reciprocal, (rand(3) / 10,), checks="backward_vmap_grad")
     assert report["backward_vmap_grad"].status == wanted

@@ -4,6 +4,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import batch_rules
 from vmap_conformance.diagnose.recorded_faults import recorded_causes, recorded_name
@@ -13,6 +14,17 @@ from vmap_conformance.results.result import Status
 from vmap_conformance.text import plural, printable
 
 
+class Verification(NamedTuple):
+    """What came of verifying one call. If every text is empty, it agreed."""
+
+    disagreement: str = ""
+    unverified: str = ""  # why nothing could be compared
+    harness_error: str = ""
+
+
+EMPTY_BATCH = Verification(unverified="the batch has no lanes")
+
+
 @dataclass(repr=False)
 class Findings:
     vmap_calls: int = 0
@@ -20,7 +32,9 @@ class Findings:
     faulty_ops: dict[str, Counter[str]] = field(default_factory=dict)  # calls, by op and site
     verified: int | None = None  # calls of transforms that were compared; None if not asked to
     disagreements: dict[str, str] = field(default_factory=dict)  # the first at each site
-    unverified: list[str] = field(default_factory=list)  # sites at which nothing could be compared
+    unverified: dict[str, str] = field(default_factory=dict)  # why, by site
+    harness_errors: dict[str, str] = field(default_factory=dict)  # by site
+    _verified_sites: set[str] = field(default_factory=set)
     _faults: dict[str, dict[Status, set[str]]] = field(default_factory=dict)  # checks, by op
     _causes: dict[str, dict[Finding, None]] = field(default_factory=dict)  # by op
 
@@ -36,12 +50,25 @@ class Findings:
             causes = recorded_causes(function, status, checks, with_rules)
             self._causes.setdefault(op, {}).update(dict.fromkeys(causes))
 
-    def add_verification(self, site: str, is_compared: bool, disagreement: str | None) -> None:
-        self.verified = (self.verified or 0) + is_compared
-        if disagreement:
-            self.disagreements.setdefault(site, disagreement)
-        elif not is_compared and site not in self.unverified:
-            self.unverified.append(site)
+    def add_verification(self, site: str, found: Verification) -> None:
+        if found.harness_error:
+            self.harness_errors.setdefault(site, found.harness_error)
+        elif found.unverified:
+            # An empty batch casts no doubt on the other calls of its site.
+            if found != EMPTY_BATCH or site not in self._verified_sites:
+                self.unverified.setdefault(site, found.unverified)
+        else:
+            self.verified = (self.verified or 0) + 1
+            self._verified_sites.add(site)
+            if self.unverified.get(site) == EMPTY_BATCH.unverified:
+                del self.unverified[site]
+            if found.disagreement:
+                self.disagreements.setdefault(site, found.disagreement)
+
+    @property
+    def ok(self) -> bool:
+        """No call disagreed, and every call that was to be verified could be."""
+        return not (self.disagreements or self.unverified or self.harness_errors)
 
     def __repr__(self) -> str:
         lines = [f"vmap-conformance audit: {plural(self.vmap_calls, 'vmap call')}", ""]
@@ -63,13 +90,18 @@ class Findings:
         return printable("\n".join(lines))
 
     def _verification(self) -> list[str]:
-        verdict = "DISAGREEMENT:" if self.disagreements else "all agree."
+        verdict = (
+            "DISAGREEMENT:" if self.disagreements else "all agree." if self.ok else "those agree."
+        )
         calls = plural(self.verified or 0, "call")
         lines = [f"Recomputed {calls}: {verdict if self.verified else 'none compared.'}"]
-        for site, text in self.disagreements.items():
-            lines.append(f"  {site}: {textwrap.indent(text, ' ' * 6).lstrip()}")
-        if self.unverified:
-            lines.append(
-                f"Random, empty or not repeatable, so passed over: {', '.join(self.unverified)}"
-            )
+        sections = {
+            "": self.disagreements,
+            "NOT VERIFIED:": self.unverified,
+            "The audit itself failed, which is a bug of vmap-conformance:": self.harness_errors,
+        }
+        for title, texts in sections.items():
+            lines += [title] * bool(title and texts)
+            for site, text in texts.items():
+                lines.append(f"  {site}: {textwrap.indent(text, ' ' * 6).lstrip()}")
         return lines

@@ -1,0 +1,65 @@
+"""Runs a sample's function in float64, where it rounds far less."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vmap_conformance.judge.compare import entries
+from vmap_conformance.ops.seeding import preserved_torch_rng
+from vmap_conformance.ops.tensors import in_double, is_inexact, largest
+from vmap_conformance.samples.sample import Sample
+from vmap_conformance.transforms.forms import seeded
+from vmap_conformance.transforms.steps import Form
+from vmap_conformance.transforms.widening import widened_throughout
+
+
+class Float64Twin(NamedTuple):
+    around_op: tuple[Form, ...]  # what it needs beside float64 inputs
+    precision: torch.dtype  # an opaque kernel may still compute in less
+    # It is not if it overflows in its own dtype, or draws or chooses otherwise in float64.
+    is_same_function: bool
+
+
+def widened_inputs(inputs: Sequence[Tensor]) -> list[Tensor]:
+    """An op that is given only integers promotes them to the default dtype, so they widen too."""
+    if any(map(is_inexact, inputs)):
+        return [*map(in_double, inputs)]
+    return [x if x.dtype is torch.bool else in_double(x.float()) for x in inputs]
+
+
+@lru_cache(maxsize=2)  # a sample's cases come in a row
+def float64_twin(sample: Sample, lanes: int) -> Float64Twin | None:
+    """None if the function rejects float64. Only its first `lanes` lanes are in question."""
+    if sample.precision is torch.float64:
+        return Float64Twin((), torch.float64, True)
+    wide, found = tuple(widened_inputs(sample.tensors)), None
+    # It may cast to a narrower dtype, or hold weights of its own in one.
+    for around_op in ((), (partial(widened_throughout),)):
+        twin = replace(sample, fn=around_op[0](sample.fn)) if around_op else sample
+        with suppress(Exception):  # from the function, which need not take float64
+            is_same = all(_agrees(sample, twin, list(lane)) for lane in sample.lanes[:lanes])
+            if is_same or not (found and found.is_same_function):
+                found = Float64Twin(around_op, twin.precision_at(wide), is_same)
+        if found and found.precision is torch.float64:
+            break
+    return found
+
+
+def _agrees(sample: Sample, twin: Sample, lane: list[Tensor]) -> bool:
+    """In the first half of the digits. `eigvals` may reorder its results, and `svd` flip signs."""
+
+    def outputs(sample: Sample, tensors: list[Tensor]) -> Tensor:
+        call = seeded(sample.try_eagerly, sample.op.device, sample.op.generators)
+        with preserved_torch_rng():
+            return entries(call(tuple(tensors)).outputs)
+
+    narrow, wide = outputs(sample, lane), outputs(twin, widened_inputs(lane))
+    # An output that is only what rounding left of the inputs has no digit to agree in.
+    size = max(largest(wide), min(1.0, largest(entries(lane))))
+    slack = torch.finfo(sample.precision).eps ** 0.5 * size
+    return narrow.shape == wide.shape and torch.allclose(narrow, wide, 0, slack, equal_nan=True)
