@@ -10,10 +10,14 @@ import torch
 
 from vmap_conformance._torch.fallbacks import watching_fallbacks
 from vmap_conformance._torch.tf32 import without_tf32
-from vmap_conformance.api.grading import grade
+from vmap_conformance.api.grading import Demands, grade
+from vmap_conformance.api.isolation import Progress, isolated
 from vmap_conformance.api.progress import showing_progress
 from vmap_conformance.api.report import Report, ReportEntry
+from vmap_conformance.diagnose.cause import UNRECORDED
+from vmap_conformance.diagnose.remedy import warm_up
 from vmap_conformance.errors import HarnessError, UsageError, unknown
+from vmap_conformance.knowledge.known_issues import known_issues
 from vmap_conformance.ops.captured_state import CapturedState
 from vmap_conformance.ops.device import DeviceSpoiled
 from vmap_conformance.ops.op import Example, Op
@@ -24,9 +28,13 @@ from vmap_conformance.results.check_names import DEFAULT_CHECKS, in_order, selec
 from vmap_conformance.results.run_header import DEFAULT_BACKEND
 from vmap_conformance.runner.dry_run import require_runnable
 from vmap_conformance.runner.evaluator import Evaluator
+from vmap_conformance.runner.forked import can_fork
+from vmap_conformance.samples.crash_reporter import CrashReporter
 from vmap_conformance.samples.effort import Effort
 
 Names = str | Sequence[str]
+
+_ALL_CHECKS = (*DEFAULT_CHECKS, "backward")
 
 
 def check(
@@ -44,6 +52,8 @@ def check(
     finite_differences: bool = True,
     compile_backend: str = DEFAULT_BACKEND,
     budget: float = 1.0,
+    known: Names = (),
+    isolate: bool = True,
 ) -> Report:
     """Checks a function or module against loops and plain autograd.
 
@@ -61,6 +71,8 @@ def check(
         finite_differences: If False, plain autograd is the truth, as for a surrogate gradient.
         compile_backend: The backend of the `compile` step.
         budget: How many cases a large function gets, as a multiple of the usual number.
+        known: The ids of findings to accept, so that these faults of torch's fail nothing.
+        isolate: If False, it runs in this process and not in a forked one, as a debugger needs.
 
     Raises:
         ValueError: A check is unknown, or the function cannot be judged: the example fails
@@ -72,35 +84,44 @@ def check(
         raise UsageError(f"tolerances cannot be negative: rtol={rtol}, atol={atol}")
     if not budget >= 0:
         raise UsageError(f"the budget cannot be negative: {budget}")
-    required = select_checks(_joined(require)) if require else []
-    chosen = DEFAULT_CHECKS if checks is None else select_checks(_joined(checks))
+    required = _selected(require) if require else []
+    names = in_order([*(_ALL_CHECKS if checks is None else _selected(checks)), *required])
     named = {*required, *map(str.strip, _joined(checks or "").split(","))}
-    with (
-        _reporting_a_spoiled_device(),
-        preserved_rng(),
-        without_tf32(),
-        torch.inference_mode(False),
-        CapturedState() as captured,
-    ):
-        for name in (names := in_order([*chosen, *required])):
-            require_runnable(name, "torch.func", compile_backend)
-        seed_globally("cpu", seed)
-        op = _op(fn, args, dict(kwargs or {}), unbatched, captured)
-        traits = op.traits if finite_differences else op.traits | Trait.OWN_DERIVATIVE
-        if op.device != "cpu":  # an index beyond a derived shape would cost the user the device
-            traits |= Trait.TRUSTS_ITS_INPUT
-        op = replace(op, rtol=rtol, atol=atol, traits=traits)
-        evaluator = Evaluator(
-            op, seed, effort=Effort(budget=budget), compile_backend=compile_backend
-        )
-        entries: list[ReportEntry] = []
-        with showing_progress(op.name, len(names)) as show:
+    demands = Demands(named, required, _finding_ids(known), allow_fallback)
+
+    def run(
+        left: Sequence[str], earlier: Sequence[ReportEntry], reporter: CrashReporter
+    ) -> Iterator[Progress]:
+        with (
+            _reporting_a_spoiled_device(),
+            preserved_rng(),
+            without_tf32(),
+            torch.inference_mode(False),
+            CapturedState() as captured,
+            showing_progress(_name_of(fn), len(names)) as show,
+        ):
+            seed_globally("cpu", seed)
+            op = _op(fn, args, dict(kwargs or {}), unbatched, captured)
+            traits = op.traits if finite_differences else op.traits | Trait.OWN_DERIVATIVE
+            if op.device != "cpu":  # an index beyond a derived shape would cost the user the device
+                traits |= Trait.TRUSTS_ITS_INPUT
+            op = replace(op, rtol=rtol, atol=atol, traits=traits)
+            effort, entries = Effort(budget=budget), list(earlier)
+            evaluator = Evaluator(op, seed, "torch.func", effort, compile_backend, reporter)
             evaluator.on_case = lambda n, count: show(len(entries), f"{name}, case {n} of {count}")
-            evaluator.share_budget(names)
-            for name in names:
-                was_named, is_required = name in named, name in required
-                entries += [grade(evaluator, name, was_named, is_required, allow_fallback, entries)]
-    report = Report(op.name, entries, evaluator.samples_left_out)
+            evaluator.share_budget(left)
+            for name in left:
+                reporter.announce(f"preparing the cases of {name}")
+                entries.append(grade(evaluator, name, demands, entries))
+                yield Progress(entries[-1], evaluator.samples_left_out)
+
+    warm_up()
+    with preserved_rng(), torch.inference_mode(False):
+        for name in names:
+            require_runnable(name, "torch.func", compile_backend)
+    done = isolated(run, names) if isolate and can_fork() else list(run(names, [], CrashReporter()))
+    left_out = max(each.samples_left_out for each in done)
+    report = Report(_name_of(fn), [each.entry for each in done], left_out)
     if checks is None:
         _require_comparisons(report)
     return report
@@ -114,7 +135,7 @@ def assert_conforms(
     seed: int = 0,
     **options: Any,
 ) -> None:
-    """Raises AssertionError on any fault. It takes the arguments of `check`."""
+    """Raises AssertionError if the report has a failure. It takes the arguments of `check`."""
     __tracebackhide__ = True
     report = check(fn, args, kwargs, checks, seed, **options)
     if report.failures:
@@ -138,6 +159,27 @@ def _joined(names: Names) -> str:
     return names if isinstance(names, str) else ",".join(names)
 
 
+def _selected(names: Names) -> list[str]:
+    return select_checks(_joined(names), among=_ALL_CHECKS)
+
+
+def _finding_ids(known: Names) -> set[str]:
+    ids, on_record = (
+        set(filter(None, map(str.strip, _joined(known).split(",")))),
+        known_issues().by_id,
+    )
+    for id in ids - on_record.keys():
+        if not id.startswith(UNRECORDED):
+            raise unknown("finding", id, known_issues().findings)
+    return ids
+
+
+def _name_of(fn: Any) -> str:
+    owner = getattr(fn, "__self__", None)
+    named = owner if isinstance(owner, type) else fn
+    return getattr(named, "__name__", None) or getattr(fn, "_name", None) or type(fn).__name__
+
+
 def _op(
     fn: Any,
     args: Any,
@@ -148,9 +190,7 @@ def _op(
     def examples() -> list[Example]:
         return [Example(as_arguments(args() if callable(args) else args), kwargs)]
 
-    owner = getattr(fn, "__self__", None)
-    named = owner if isinstance(owner, type) else fn
-    name = getattr(named, "__name__", None) or getattr(fn, "_name", None) or type(fn).__name__
+    name = _name_of(fn)
     given = [unbatched] if isinstance(unbatched, int | str) else unbatched
     count = len(drawn(name, examples)[0].args) if given else 0
     keys = frozenset(_argument_key(fn, key, count, kwargs) for key in given)

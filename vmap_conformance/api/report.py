@@ -21,28 +21,33 @@ class ReportEntry:
     cases: int  # comparisons made
     detail: str  # one line on what happened
     explanation: str  # the smallest failing case, got and wanted, and what makes it pass
-    repro: str  # a script that shows the fault; empty if there is none
-    is_torch_limitation: bool  # PyTorch's to mend, so it fails nothing
-    fails: bool
-    is_conclusive: bool  # it compared something, and under vmap with the example itself batched
+    repro: str = ""  # a script that shows the fault; empty if there is none
+    is_torch_limitation: bool = False  # the cause is torch's
+    fails: bool = False
+    is_conclusive: bool = False  # it compared something, and under vmap the example was batched
     excused: Mapping[str, int] = field(default_factory=dict, hash=False)  # cases, by code
     where: str = ""  # the op, the submodule and the line at which a shortfall first arises
     remedies: tuple[str, ...] = ()
     left_out: int = 0  # cases that the budget had no room for
     findings: tuple[str, ...] = ()  # the root causes on record that fit, with their workarounds
+    known: tuple[str, ...] = ()  # the ids that `check` takes to accept a fault of torch's
+
+    @property
+    def facts(self) -> list[tuple[str, str]]:
+        """Its place, remedies and findings, each with its label."""
+        facts = [("where", self.where)] * bool(self.where)
+        facts += [("remedy", remedy) for remedy in self.remedies]
+        return facts + [("finding", finding) for finding in self.findings]
 
     @property
     def blame(self) -> str:
-        lines = [f"  where   {self.where}"] * bool(self.where)
-        lines += [f"  remedy  {remedy}" for remedy in self.remedies]
-        return "\n".join([*lines, *(f"  finding {finding}" for finding in self.findings)])
+        return "\n".join(f"  {label:<8}{text}" for label, text in self.facts)
 
     @property
     def remark(self) -> str:
         if not self.is_torch_limitation:
             return f"{self.reason} {excused_text(self.excused)}".strip()
-        is_said = self.detail.startswith("a limitation")
-        return self.detail if is_said else f"a limitation of PyTorch: {self.detail}"
+        return f"a limitation of PyTorch: {self.detail.removeprefix('a limitation of PyTorch: ')}"
 
 
 class Report(Mapping[str, ReportEntry]):
@@ -61,6 +66,9 @@ class Report(Mapping[str, ReportEntry]):
 
     def __len__(self) -> int:
         return len(self._results)
+
+    def __bool__(self) -> bool:
+        return self.ok
 
     @property
     def failures(self) -> list[ReportEntry]:

@@ -19,7 +19,7 @@ from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.precision import coarsest
 from vmap_conformance.samples.sample import Sample
 from vmap_conformance.samples.special import Special
-from vmap_conformance.transforms.forms import Fn, padded
+from vmap_conformance.transforms.forms import Fn, autograd_jacobian, padded
 from vmap_conformance.transforms.steps import Form, Step
 
 _MAX_NUMERIC_ORDER = 3  # beyond it, differences of differences have no digits left
@@ -104,6 +104,7 @@ class Promise(Enum):
     MIRRORS = auto()  # the same, and raises where the reference raises
     REJECTS = auto()  # raises where the reference raises; nothing else is asked
     REFUSES = auto()  # raises, because lanes would otherwise get what the loop does not give
+    RUNS = auto()  # returns; another case compares its values
     DERIVATIVE = auto()  # equals the true derivative, even where autograd does not
     DISTRIBUTION = auto()  # draws independent lanes from the reference's distribution
 
@@ -130,6 +131,11 @@ class Trial:
     @property
     def uses_forward_mode(self) -> bool:
         return "forward" in self.modes
+
+    @property
+    def is_plain_backward(self) -> bool:
+        functions = [form.func for form in self.real_forms()]
+        return self.order == 1 and not self.case.layouts and autograd_jacobian in functions
 
     @property
     def compiles(self) -> bool:
@@ -195,6 +201,8 @@ class Check:
 
     def trial(self, case: Case, setting: Setting) -> Trial:
         trial = self.build(case, setting)
+        if case.sample.as_written:
+            return replace(trial, promise=Promise.RUNS, shared_as=None, loop_key=None)
         if trial.order and trial.promise is Promise.EQUALS:
             projection = partial(self.trial, replace(case, projected=True), setting)
             trial = replace(trial, projection=projection)

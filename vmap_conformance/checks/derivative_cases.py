@@ -30,11 +30,9 @@ def differentiated(pool: Pool, stack: Stack) -> Iterator[Case]:
         is_mixed = sample.derivation == Change.DTYPE and (sample in corners or sample.is_zero_dim)
         choices = _argument_choices(sample, 0 if is_mixed or effort.exhaustive else index)
         for wrt in choices if order < 3 else choices[: effort.limit(2)]:
-            columns = sum(sample.tensors[i].numel() for i in wrt)
-            rows = sum(output.numel() for output in sample.eager.outputs)
             is_example = Trait.USERS_OWN in pool.op.traits and not sample.derivation
             limit = MAX_WHOLE_EXAMPLE if is_example and not effort.is_rationed else MAX_WHOLE
-            is_whole = order == 1 and max(rows, columns) <= limit and can_be_whole(sample, wrt)
+            is_whole = order == 1 and is_small(sample, wrt, limit)
             yield Case(sample, wrt=wrt, projected=not is_whole)
 
 
@@ -111,6 +109,13 @@ def in_place_cases(pool: Pool) -> Iterator[Case]:
         yield case
         yield replace(case, shared_vectors=True)
         yield replace(case, layouts=(place(sample, ()),))
+
+
+def is_small(sample: Sample, wrt: Sequence[int], limit: int = MAX_WHOLE) -> bool:
+    """Whether its Jacobian is compared entry by entry."""
+    columns = sum(sample.tensors[i].numel() for i in wrt)
+    rows = sum(output.numel() for output in sample.eager.outputs)
+    return max(rows, columns) <= limit and can_be_whole(sample, wrt)
 
 
 def can_be_whole(sample: Sample, wrt: Sequence[int]) -> bool:

@@ -5,24 +5,28 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
+import torch
+
 from vmap_conformance.checks.case import Case
 from vmap_conformance.checks.derivative_cases import (
     batched_and_differentiated,
     differentiated,
     in_odd_forms,
+    is_small,
 )
 from vmap_conformance.checks.layout import plain_layout
-from vmap_conformance.checks.layout_choice import place
+from vmap_conformance.checks.layout_choice import place, subsets
 from vmap_conformance.checks.stack import JACOBIANS, Stack
-from vmap_conformance.checks.vmap_cases import batched, deepened, nested
+from vmap_conformance.checks.vmap_cases import batched, deepened, nested, of_one_dtype
 from vmap_conformance.ops.op import NotApplicable
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.samples.focus import beside, parts_of_inputs, smaller_outputs
 from vmap_conformance.samples.mutations.table import Tier
 from vmap_conformance.samples.pool import Pool
-from vmap_conformance.samples.sample import Sample
+from vmap_conformance.samples.sample import Change, Sample
 
 _TRACERS = frozenset(["compile", "linearize"])  # tracing takes much of a second per case
+_MANY_LANES = 131  # past the tiles that a rule may work in
 _MAX_COSTLY_CASES = 6
 
 
@@ -39,8 +43,30 @@ def cases(stack: Stack, pool: Pool, projects_batches: bool = True) -> Iterator[C
         chosen = _thinned(list(chosen), _MAX_COSTLY_CASES * (2 if is_users else 1))
     if stack.levels and is_users:
         chosen = chain(_plain_calls(stack, pool, projects_batches), chosen)
+    if is_users:
+        chosen = chain(chosen, _far_from_the_example(stack, pool))
     chosen = _with_finer_outputs(chosen)
     return _with_smaller_outputs(chosen) if stack.modes else chosen
+
+
+def as_the_user_calls_it(case: Case) -> Case | None:
+    """A plain case without the harness's help, if it had any.
+
+    The harness passes a module's state as an argument, copies what is written to, and sets
+    `randomness`. A user's `jacrev(model)(x)` or `vmap(model)(x)` does none of that.
+    """
+    sample = case.sample
+    if not (sample.eager.draws or sample.eager.mutated):
+        return None
+    for position in sorted(sample.state, reverse=True):
+        sample = sample.with_constant("", "", position, sample.tensors[position].clone())
+    lanes = tuple(tuple(map(torch.clone, lane)) for lane in sample.lanes)
+    label = f"{case.sample.label}, called as you would"
+    sample = replace(sample, label=label, lanes=lanes, as_written=True)
+    if not sample.tensors or (case.wrt and not sample.wrt):
+        return None
+    layouts = (plain_layout(sample),) * len(case.layouts)
+    return replace(case, sample=sample, layouts=layouts, wrt=sample.wrt if case.wrt else ())
 
 
 def closer_looks(case: Case) -> Iterator[Case]:
@@ -125,6 +151,22 @@ def _plain_calls(stack: Stack, pool: Pool, projects_batches: bool) -> Iterator[C
         if layout.batched and not (sample.eager.draws and _TRACERS.intersection(stack.names)):
             case = Case(sample, (layout,) * stack.levels, sample.wrt if stack.modes else ())
             yield from _also_projected(stack, [case]) if case.wrt and projects_batches else [case]
+
+
+def _far_from_the_example(stack: Stack, pool: Pool) -> Iterator[Case]:
+    """For vmap and the first derivatives. `vmap_dtypes` takes the batches in half precision."""
+    if stack.names == ("vmap",):
+        for sample in of_one_dtype(pool.mutants(Tier.FURTHER)):
+            yield Case(sample, (place(sample, subsets(sample)[0]),))
+        for sample in pool.own[:1]:
+            if plain_layout(sample).batched:
+                yield Case(sample, (replace(plain_layout(sample), size=_MANY_LANES),))
+    elif len(stack.names) == len(stack.modes) == 1:
+        samples = pool.mutants(Tier.FURTHER, differentiable=True)
+        if stack.names not in (("backward",), ("jvp",)):  # the others run the same formulas
+            samples = [sample for sample in samples if sample.derivation == Change.VALUES]
+        for sample in samples:
+            yield Case(sample, wrt=sample.wrt, projected=not is_small(sample, sample.wrt))
 
 
 def _with_finer_outputs(cases: Iterable[Case]) -> Iterator[Case]:

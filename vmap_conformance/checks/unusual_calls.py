@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from vmap_conformance.checks import layout_choice as kinds
 from vmap_conformance.checks.case import Case, Check, Promise, Setting, Trial
@@ -115,7 +116,7 @@ def dtype_cases(pool: Pool) -> Iterator[Case]:
             yield from (case(sample, subset) for subset in subsets(sample)[:5])
     for sample in pool.mutate(pool.own, [mutation_of(dtypes.numbers_beyond_the_dtype)], _runs):
         yield case(sample, (0,))
-    for sample in pool.mutants(Tier.CORNER) + pool.mutants(Tier.RARE):
+    for sample in chain(*map(pool.mutants, (Tier.CORNER, Tier.RARE, Tier.FURTHER))):
         if sample.derivation == Change.DTYPE:
             yield case(sample, subsets(sample)[0])
     in_float32 = mutation_of(dtypes.single_precision)

@@ -1,74 +1,94 @@
 """The explanation of a result of `check`: where it arises, what to do, and the smallest repro."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import replace
-from functools import partial
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from vmap_conformance.checks.case import Case
+from vmap_conformance.diagnose.cause import Cause, cause_of
 from vmap_conformance.diagnose.culprit import Culprit, find_culprit
 from vmap_conformance.diagnose.explanation import Explanation, explain_case, telling_case
-from vmap_conformance.diagnose.remedy import known_causes, known_remedies, tried_remedies, warm_up
+from vmap_conformance.diagnose.remedy import known_causes, known_remedies, tried_remedies
 from vmap_conformance.judge.ruling import Ruling
 from vmap_conformance.results.result import Result
 from vmap_conformance.runner.budget import work_of
 from vmap_conformance.runner.evaluator import Evaluator
 from vmap_conformance.runner.forked import last_answer
-from vmap_conformance.runner.tally import Tally
 from vmap_conformance.samples.effort import SMALL_WORK
 
 _READABLE = 10_000  # elements in a repro
 
-
-def explain_with_blame(
-    evaluator: Evaluator, result: Result, tally: Tally, suspects: Collection[str]
-) -> Explanation:
-    """Runs in a forked child, since it turns the rules on and tries inputs that may crash."""
-    bare = Explanation(result)
-    if not tally.worst:
-        return bare
-    warm_up()
-    return last_answer(partial(_explanations, evaluator, result, tally, suspects), bare)
+Rulings = Sequence[tuple[Case, Ruling]]
 
 
-def _explanations(
-    evaluator: Evaluator, result: Result, tally: Tally, suspects: Collection[str]
-) -> Iterator[Explanation]:
-    """Each is more complete than the one before, so a crash loses only the last step."""
-    plain = [(case, ruling) for case, ruling in tally.worst if case.is_plain]
-    case, ruling = telling_case(plain or tally.worst)
-    check = result.check
-    facts = [("case", str(case)), ("result", ruling.detail)]
-    blame: list[tuple[str, str]] = []
+@dataclass(frozen=True)
+class Blame:
+    """Of some cases that fall short alike.
 
-    culprit = _culprit(evaluator, check, case, ruling, suspects)
-    blame += [("where", str(culprit.place))] * bool(str(culprit.place))
-    checks = [check, *([culprit.isolated.check] if culprit.isolated else [])]
-    blame += [("remedy", text) for text in known_remedies(culprit.place, ruling, checks)]
-    blame += [("finding", cause.advice) for cause in known_causes(culprit.place, ruling, checks)]
-    yield Explanation(result, (*blame, *facts))
+    It runs in a forked child, since it turns the rules on and tries inputs that may crash.
+    """
 
-    full = Explanation(result, tuple(facts))
-    if part := culprit.isolated:
-        # Shrinking a wrong derivative is slow: each step needs finite differences again.
-        is_worth_it = work_of(case.sample) <= SMALL_WORK or part.case.sample.size > _READABLE
-        shrinks = result.status.is_fault and (is_worth_it or not part.case.wrt)
-        full = explain_case(part.evaluator, result, part.check, part.case, shrinks=shrinks)
-        full = replace(full, facts=(("within", str(case)), *full.facts))
-    elif result.status.is_fault:
-        smallest, _ = telling_case(tally.worst)
-        shrinks = work_of(smallest.sample) <= SMALL_WORK
-        full = explain_case(evaluator, result, check, smallest, shrinks=shrinks)
-    yield replace(full, facts=(*blame, *full.facts))
+    evaluator: Evaluator
+    result: Result
+    rulings: Rulings
+    suspects: Collection[str]  # the places of earlier wrong values
+    finds_every_cause: bool
 
-    tried = [("remedy", text) for text in tried_remedies(evaluator, check, case, ruling)]
-    yield replace(full, facts=(*blame[:1], *tried, *blame[1:], *full.facts))
+    def cause(self) -> Cause:
+        """A fault that cannot be shown to be torch's is the user's."""
+        return last_answer(lambda: [self._cause_of(self._culprit())], Cause())
 
+    def explanation(self) -> tuple[Explanation, Cause]:
+        return last_answer(self._explanations, (Explanation(self.result), Cause()))
 
-def _culprit(
-    evaluator: Evaluator, check: str, case: Case, ruling: Ruling, suspects: Collection[str]
-) -> Culprit:
-    """A function that cannot be traced still gets its smallest case and its remedies."""
-    try:
-        return find_culprit(evaluator, check, case, ruling, suspects)
-    except Exception:
-        return Culprit()
+    @property
+    def _telling(self) -> tuple[Case, Ruling]:
+        plain = [(case, ruling) for case, ruling in self.rulings if case.is_plain]
+        return telling_case(plain or self.rulings)
+
+    def _culprit(self) -> Culprit:
+        try:
+            return find_culprit(self.evaluator, self.result.check, *self._telling, self.suspects)
+        except Exception:  # a function that cannot be traced still gets its case and its remedies
+            return Culprit()
+
+    def _cause_of(self, culprit: Culprit) -> Cause:
+        case, ruling = self._telling
+        if not ruling.status.is_fault:
+            return Cause()
+        check = self.result.check
+        return cause_of(self.evaluator, check, case, ruling, culprit, self.finds_every_cause)
+
+    def _explanations(self) -> Iterator[tuple[Explanation, Cause]]:
+        """Each is more complete than the one before, so a crash loses only the last step."""
+        evaluator, result, (case, ruling) = self.evaluator, self.result, self._telling
+        facts = [("case", str(case)), ("result", ruling.detail)]
+        culprit = self._culprit()
+        place, cause = culprit.place, self._cause_of(culprit)
+        checks = [result.check, *([culprit.isolated.check] if culprit.isolated else [])]
+        findings = cause.advice
+        if not ruling.status.is_fault:
+            findings = tuple(each.advice for each in known_causes(place, ruling, checks))
+        blame = [("where", str(place))] * bool(str(place))
+        blame += [("remedy", text) for text in known_remedies(place, ruling, checks)]
+        blame += [("finding", text) for text in findings]
+        yield Explanation(result, (*blame, *facts)), cause
+
+        # A smaller case says nothing new of a limit of torch.func, or of a place already shown.
+        is_news = not (cause.is_of_torch_func or str(place) in self.suspects)
+        full = Explanation(result, tuple(facts))
+        if part := culprit.isolated:
+            # Shrinking a wrong derivative is slow: each step needs finite differences again.
+            is_worth_it = work_of(case.sample) <= SMALL_WORK or part.case.sample.size > _READABLE
+            shrinks = is_news and result.status.is_fault and (is_worth_it or not part.case.wrt)
+            full = explain_case(part.evaluator, result, part.check, part.case, shrinks=shrinks)
+            full = replace(full, facts=(("within", str(case)), *full.facts))
+        elif result.status.is_fault:
+            smallest, _ = telling_case(self.rulings)
+            shrinks = is_news and work_of(smallest.sample) <= SMALL_WORK
+            full = explain_case(evaluator, result, result.check, smallest, shrinks=shrinks)
+        yield replace(full, facts=(*blame, *full.facts)), cause
+
+        if cause.is_of_torch_func:
+            return
+        tried = [("remedy", text) for text in tried_remedies(evaluator, result.check, case, ruling)]
+        yield replace(full, facts=(*blame[:1], *tried, *blame[1:], *full.facts)), cause

@@ -18,7 +18,7 @@ from vmap_conformance.diagnose.single_call import (
     isolate,
     isolate_first_faulty,
 )
-from vmap_conformance.diagnose.trace import Trace
+from vmap_conformance.diagnose.trace import Call, Trace
 from vmap_conformance.judge.answer import ask_reference, ask_transform
 from vmap_conformance.judge.compare import difference_in_form, entries, largest_by_leaf
 from vmap_conformance.judge.estimate import Estimate, least_error
@@ -39,7 +39,7 @@ def find_culprit(
 ) -> Culprit:
     """`suspects` are the places of earlier wrong values, which only make the search shorter."""
     shows = partial(_is_like, ruling)
-    context = Context(evaluator.op, check.split("_").count("backward"), case.autocast)
+    context = context_of(evaluator, check, case)
 
     def trial_of(case: Case) -> Trial:
         return check_named(check).trial(case, evaluator.setting(evaluator.pools[0]))
@@ -63,6 +63,17 @@ def find_culprit(
                 return Culprit(call.place, isolate(call, context, shows))
     found = isolate_first_faulty(trace.calls, context, shows)
     return Culprit(found.call.place, found) if found else Culprit()
+
+
+def context_of(evaluator: Evaluator, check: str, case: Case) -> Context:
+    return Context(evaluator.op, check.split("_").count("backward"), case.autocast)
+
+
+def calls_in(evaluator: Evaluator, check: str, case: Case) -> list[Call]:
+    """The torch calls that the function makes under the case's transforms."""
+    trial = check_named(check).trial(case, evaluator.setting(evaluator.pools[0]))
+    with evaluator.trying(check):
+        return _traced(trial, Status.WRONG)[0].calls
 
 
 def _is_far_off(trial: Trial) -> bool:

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import cache
 from itertools import combinations
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 import batch_rules
+from vmap_conformance._torch.compiler import load_dynamo
 from vmap_conformance.checks.case import Case
 from vmap_conformance.diagnose.location import Place, name_of
 from vmap_conformance.diagnose.recorded_faults import (
@@ -32,9 +32,11 @@ _WORKS_TOO = "batch_rules.vmap gives the right result (tried): call it in place 
 _RUNS_APART = "batch_rules.vmap gives the right result (tried), but by running the lanes one by one"
 # The workarounds of other reason codes are too general to show beside a line of the user's code.
 _HAS_A_SPECIFIC_WORKAROUND = {
+    "captured-write",
     "custom-op-grad",
     "custom-op-zero-tangent",
     "no-setup-context",
+    "randomness",
     "shared-running-stats",
 }
 
@@ -62,8 +64,10 @@ class _ApiWithOurVmap:
 @cache
 def warm_up() -> None:
     """Does once, in this process, the lazy work that every forked child would repeat."""
-    with suppress(Exception), warnings.catch_warnings(), preserved_rng():
+    with warnings.catch_warnings(), preserved_rng(), torch.inference_mode(False):
         warnings.simplefilter("ignore")
+        load_dynamo()
+        torch.func.hessian(torch.sum)(torch.ones(1, device="cpu"))
         load_record()
         name_of(torch.add)
         batch_rules.covers("")  # each rule finds out whether this torch needs it

@@ -52,19 +52,20 @@ class Context(NamedTuple):
 def isolate_first_faulty(
     calls: Sequence[Call], context: Context, shows: Shows
 ) -> IsolatedCall | None:
-    """The first call that shows the fault in isolation.
+    """The first call that shows the fault in isolation."""
+    doubtful = None
+    for found in faulty_calls(calls, context, shows):
+        if not _may_need_symmetry(found):
+            return found
+        doubtful = doubtful or found
+    return doubtful
 
-    Calls that differ from an earlier one only in their data are tried last.
-    """
+
+def faulty_calls(calls: Sequence[Call], context: Context, shows: Shows) -> Iterator[IsolatedCall]:
+    """Calls that differ from an earlier one only in their data are tried last."""
     firsts: dict[Hashable, Call] = {}
     repeats = [call for call in calls if firsts.setdefault(_signature(call), call) is not call]
-    doubtful = None
-    for call in (*firsts.values(), *repeats):
-        if found := isolate(call, context, shows):
-            if not _may_need_symmetry(found):
-                return found
-            doubtful = doubtful or found
-    return doubtful
+    return filter(None, (isolate(call, context, shows) for call in (*firsts.values(), *repeats)))
 
 
 def isolate(call: Call, context: Context, shows: Shows) -> IsolatedCall | None:

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from vmap_conformance._torch.compiler import fresh_compiler
+from vmap_conformance._torch.pytree import tree_map
 from vmap_conformance.checks.case import Trial
 from vmap_conformance.judge.compare import entries
 from vmap_conformance.ops.device import has_dtype, watching_health
 from vmap_conformance.ops.quirks import Trait
+from vmap_conformance.ops.tensors import dense
 from vmap_conformance.transforms.steps import Form
 from vmap_conformance.transforms.widening import widened_throughout
 
@@ -60,6 +62,7 @@ def _answer(trial: Trial, forms: Sequence[Form], inputs: Sequence[Tensor] | None
         forms = [*forms_for_wide_inputs(trial, inputs), *forms]
     try:
         with watching_health(trial.case.sample.op.device):
-            return Answer(trial.run(forms, inputs))
+            value = trial.run(forms, inputs)
     except Exception as error:
         return Answer(error=error)
+    return Answer(tree_map(dense, value) if trial.order else value)  # a gradient may be sparse

@@ -32,6 +32,8 @@ def judge(trial: Trial, references: References, take_fallbacks: Callable[[], set
         spoiled.is_transforms_fault = True  # whatever runs later is a reference, or made up
         raise
     fallbacks = take_fallbacks()
+    if trial.promise is Promise.RUNS:
+        return _shortfall_of(got.error, True) if got.error else Ruling(Status.UNTESTED)
     want = references.plain
     if got.error and is_out_of_memory(got.error) and not want.error:
         return shortfall(Status.CRASH, "out-of-memory", one_line(got.error))
@@ -75,14 +77,20 @@ def _judge_error(trial: Trial, error: Exception, references: References) -> Ruli
         return no_verdict("no-graph")
     if excused := excuse(Dispute(About.RAISING, trial, references, Answer(error=error))):
         return no_verdict(*excused)
-    if code := refusal_code(error, trial.case.shares_a_written_tensor):
-        return shortfall(Status.UNSUPPORTED, code, one_line(error))
-    if references.plain.error:
+    ruling = _shortfall_of(error, trial.case.shares_a_written_tensor)
+    if ruling.status is Status.UNSUPPORTED:
+        return ruling
+    # Under plain autograd alone, the reference is the very code that a user's check asks about.
+    is_users = Trait.USERS_OWN in trial.case.sample.op.traits
+    if references.plain.error and not (is_users and trial.is_plain_backward):
         return no_verdict("reference-raises")
-    detail = f"raised {one_line(error)}"
-    return shortfall(
-        Status.ERROR, type(error).__name__.lower(), detail, want=references.plain.value
-    )
+    return replace(ruling, want=references.plain.value)
+
+
+def _shortfall_of(error: Exception, shares_a_written_tensor: bool) -> Ruling:
+    if code := refusal_code(error, shares_a_written_tensor):
+        return shortfall(Status.UNSUPPORTED, code, one_line(error))
+    return shortfall(Status.ERROR, type(error).__name__.lower(), f"raised {one_line(error)}")
 
 
 def _judge_return(trial: Trial, got: Answer, references: References) -> Ruling:

@@ -69,17 +69,21 @@ class Noise:
         if kernel in _ONE_ROUNDING:
             self._move(result)
         elif not _only_copies(operands, result):
-            self._move(
-                result, 0 if _NO_HIDDEN_TERMS.match(kernel) else self._lost_in(operands, result)
-            )
+            self._move(result, self._lost_in(kernel, operands, result))
 
-    def _lost_in(self, operands: list[Tensor], result: Tensor) -> float:
-        """A fused kernel may subtract numbers near 1, as a saturated `log_softmax` does.
+    def _lost_in(self, kernel: str, operands: list[Tensor], result: Tensor) -> float:
+        """The absolute error that a kernel makes however small its result is.
 
-        What that costs below float64 is known from the float64 twin, so only the bound adds it.
+        A fused kernel may subtract numbers near 1, as a saturated `log_softmax` does. A singular
+        value or an eigenvalue is only as exact as the largest one.
         """
+        is_spectral = "svd" in kernel or "eig" in kernel
+        if _NO_HIDDEN_TERMS.match(kernel) and not is_spectral:
+            return 0.0
+        sizes = [largest(x) for x in operands if is_inexact(x)]
+        size = max(sizes, default=0.0) if is_spectral else min([1.0, *filter(None, sizes)])
+        # What it costs below float64 is known from the float64 twin, so only the bound adds that.
         is_wide = result.dtype.to_real() is torch.float64 or not self._worst_case
-        size = min([1.0, *filter(None, (largest(x) for x in operands if is_inexact(x)))])
         return size * torch.finfo(torch.float64 if is_wide else torch.float32).eps
 
     def _move(self, x: Tensor, at_least: float = 0.0) -> None:

@@ -9,7 +9,7 @@ from vmap_conformance.knowledge.refusals import REFUSALS
 
 # These are refusals only if the function writes to a tensor that the lanes share. Otherwise they
 # mean that a composite op works in place by accident.
-_SHARED_WRITES = {"shared-running-stats", "shared-write"}
+_SHARED_WRITES = {"shared-running-stats", "shared-write", "captured-write"}
 # These are mistakes in the function under test, so they count as its errors.
 _MISUSES = {"saved-tensor-hooks", "plain-autograd"}
 _NO_DRAWS = "vmap: called random operation while in randomness error mode"

@@ -28,6 +28,7 @@ _EPS = torch.finfo(torch.float64).eps
 _RERUNS = 16
 # A distance from float64 is exact, and noise is larger than real rounding. So half of each will do.
 _SHARE = 0.5
+_JUMP = 0.05  # of an entry
 
 
 class _Run(NamedTuple):
@@ -66,25 +67,37 @@ class Rounding:
     def measured(self, needed: Tensor) -> Tensor:
         """The error beyond `least`. It is measured only until it reaches what is `needed`."""
         # A derivative's entries are sums of the same terms, so even a zero has their last bits.
-        last_bits = _EPS * self._largest * (self._trial.order > 0)
+        size = self._largest.clamp(min=min(1.0, self._trial.case.output_scale))
+        last_bits = _EPS * size * (self._trial.order > 0)
         needed = needed.where(needed > last_bits, 0)
         # A kernel may leave this much of its largest numbers where the reference has a zero.
         residue = least_error(self._trial.precision) * self._largest_with_outputs
         bound = residue + self._worst_case.up_to(needed - residue)
         observed = self._observed.up_to(needed.where(needed <= bound, 0))
         error = torch.minimum(observed, bound).maximum(last_bits)
-        for side in self._eager:
-            error = error.masked_fill(side.has_overflowed, torch.inf)
-        return error
+        return error.masked_fill(self._has_overflowed, torch.inf)
 
     def loses_half_the_digits(self, needed: Tensor) -> Tensor:
-        """Of float64. Where the function is smooth, only an unstable formula does that."""
+        """Even in float64. Where the function is smooth, only an unstable formula does that."""
+        precisions = {(side.twin or side.run).precision for side in self._sides}
         size = self._largest_with_outputs.clamp(min=1)
-        return (needed > _EPS**0.5 * size) & (self._trial.precision is torch.float64)
+        is_gross = needed - self.distance_from_float64 > _EPS**0.5 * size
+        return is_gross & (precisions == {torch.float64}) & ~self._has_overflowed
 
     def across_kinks(self, needed: Tensor) -> Tensor:
-        """How far the result moves when the inputs may fall on either side of a kink."""
-        return self._worst_case.up_to(needed)
+        """How far the result moves when the inputs may fall on either side of a kink.
+
+        Where it jumps, a few reruns cannot show every value that it may take.
+        """
+        jump = _JUMP * self._pooled(sizes(self._got))
+        moved = self._worst_case.up_to(needed.minimum(jump.where(jump > 0, torch.inf)))
+        return moved.where((moved < jump) | (jump == 0), torch.inf)
+
+    @cached_property
+    def distance_from_float64(self) -> Tensor:
+        distances = [gap(s.run.values, s.twin.values) for s in self._sides if s.twin]
+        total = sum((each.nan_to_num(0, 0, 0) for each in distances), torch.zeros(()))
+        return _SHARE * total
 
     @property
     def reference_in_float64(self) -> Tensor | None:
@@ -96,12 +109,15 @@ class Rounding:
         if len(twins) < len(self._sides):
             yield from _moves([side.run for side in self._sides], worst_case=False)
         if twins:
-            distances = (gap(s.run.values, s.twin.values) for s in self._sides if s.twin)
-            yield _SHARE * torch.stack([*distances]).nan_to_num(0, 0, 0).sum(0)
+            yield self.distance_from_float64
             yield from _moves(twins, worst_case=False)
 
     def _worst_cases(self) -> Iterator[Tensor]:
         yield from _moves([side.run for side in self._eager], worst_case=True)
+
+    @cached_property
+    def _has_overflowed(self) -> Tensor:
+        return torch.stack([side.has_overflowed for side in self._eager]).any(0)
 
     @cached_property
     def _largest(self) -> Tensor:

@@ -103,14 +103,15 @@ class _Judgement:
     def _choice_of_subgradient(self, needed: Tensor) -> Tensor:
         """At a kink, a first derivative must be the one that plain autograd picks in either mode.
 
-        For a higher one, any will do.
+        For a higher one, and under vmap, any will do.
         """
         trial, nothing = self.trial, torch.zeros_like(needed)
-        if trial.promise is not Promise.DERIVATIVE or trial.modes == ("reverse",):
+        is_strict = trial.order == 1 and not trial.case.layouts
+        if not trial.order or (is_strict and not trial.uses_forward_mode):
             return nothing
         if not has_a_kink(trial.case):
             return nothing
-        if trial.order > 1:
+        if not is_strict:
             return self._rounding.across_kinks(needed)
         forward, actual = self.references.by_forward_mode, entries(self.got.value)
         if (values := forward.entries_like(actual)) is None:
@@ -125,7 +126,7 @@ class _Judgement:
         error, better = torch.zeros_like(actual), []
         if (wide := self._rounding.reference_in_float64) is not None:
             better.append(Estimate(wide, error + torch.inf))
-        if self._differences:
+        if self._differences and not self.references.runs_users_backward:
             better.append(self._differences.estimate(reference.value, reference.error))
         for other in better:
             distance = gap(reference.value, other.value)
@@ -140,7 +141,7 @@ class _Judgement:
 
         It settles the dispute if the two sides still differ there, and the transform is right.
         """
-        if self.trial.projection is None:
+        if self.trial.projection is None or self.references.runs_users_backward:
             return False
         trial = self.trial.projection()
         got, references = ask_transform(trial), References(trial)
@@ -190,6 +191,7 @@ class _Judgement:
         if not is_gross.any() or has_a_kink(self.trial.case):
             return needed
         slack = self._rounding.least(self._differences.usual.answer.value)
+        slack = slack + self._rounding.distance_from_float64
         is_wrong = self._differences.estimate(actual, slack).plus(slack).contradicts(actual)
         return needed.where(~(is_gross & is_wrong), 0)
 

@@ -117,6 +117,13 @@ REFUSALS = (
         messages={"vmap: .*": "is not possible because there exists a Tensor"},
     ),
     Refusal(
+        id="captured-write",
+        summary="Under a derivative, the function writes in place to a captured tensor.",
+        workaround="Pass the module's buffers in as an argument, with `functional_call`, or put a "
+        "batch norm in `eval()` mode so that it leaves its running statistics alone.",
+        messages={"During a grad .*": "would mutate a captured Tensor"},
+    ),
+    Refusal(
         id="saved-tensor-hooks",
         summary="Checkpointing does not work under `torch.func`.",
         workaround="Call the function directly, or for a Hugging Face model "

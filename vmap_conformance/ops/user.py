@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vmap_conformance._torch.compiler import compiles, running_eagerly
+from vmap_conformance._torch.compiler import compiles, load_dynamo, running_eagerly
 from vmap_conformance._torch.pytree import deep_leaves, deep_map
 from vmap_conformance.errors import UsageError, one_line
 from vmap_conformance.ops import modules, validation
@@ -153,6 +153,7 @@ def _made_repeatable(
     name: str, call: Function, owner: Any, examples: list[Example], captured: CapturedState
 ) -> tuple[Function, Trait]:
     """Wraps `call` to reset its captured state first. Also returns the traits that it showed."""
+    load_dynamo()  # else `torch.cond` would load it during the watch, and trace into that
     traits = Trait.NONE
     for example in examples:
         args, kwargs, _ = _with_state((), example)

@@ -88,22 +88,26 @@ def rank_of(name: str) -> tuple[int, str]:
     return DEFAULT_CHECKS.index(name) if name in DEFAULT_CHECKS else len(DEFAULT_CHECKS), name
 
 
-def matching(pattern: str) -> list[str]:
+def matching(pattern: str, among: Sequence[str] = DEFAULT_CHECKS) -> list[str]:
     """The check of this name, or the default checks that this glob matches."""
     if not set(pattern) & set("*?["):
         require_check(pattern)
         return [pattern]
-    if matches := [name for name in DEFAULT_CHECKS if fnmatchcase(name, pattern)]:
+    if matches := [name for name in among if fnmatchcase(name, pattern)]:
         return matches
-    choices = ", ".join(DEFAULT_CHECKS)
+    choices = ", ".join(among)
     raise UsageError(f"unknown check {pattern[:60]!r}; choose from {choices}, or spell out a stack")
 
 
-def select_checks(patterns: str | None, default: Sequence[str] = DEFAULT_CHECKS) -> list[str]:
+def select_checks(
+    patterns: str | None,
+    default: Sequence[str] = DEFAULT_CHECKS,
+    among: Sequence[str] = DEFAULT_CHECKS,
+) -> list[str]:
     """The checks that a comma-separated list of names, stacks and globs picks."""
     if patterns is None:
         return list(default)
     words = filter(None, map(str.strip, patterns.split(",")))
-    if chosen := in_order(name for word in words for name in matching(word)):
+    if chosen := in_order(name for word in words for name in matching(word, among)):
         return chosen
     raise UsageError(f"the selection {patterns!r} names no check")

@@ -18,7 +18,7 @@ from vmap_conformance._torch.opinfo_db import without_reseeding
 from vmap_conformance._torch.tf32 import without_tf32
 from vmap_conformance.checks.case import Case, Setting, Trial
 from vmap_conformance.checks.registry import check_named
-from vmap_conformance.checks.stack_cases import closer_looks
+from vmap_conformance.checks.stack_cases import as_the_user_calls_it, closer_looks
 from vmap_conformance.judge.excuses import SPOILERS
 from vmap_conformance.judge.judge import judge
 from vmap_conformance.judge.references import Loops, References
@@ -187,6 +187,8 @@ class Evaluator:
         if self.effort.is_rationed:
             chosen = self._budget.choose(check, cases)
             self.left_out[check], cases = len(cases) - len(chosen), chosen
+        plain = (as_the_user_calls_it(case) for case in cases if case.is_plain)
+        cases += filter(None, islice(plain, 1))
         for number, case in enumerate(cases, start=1):
             self.on_case(number, len(cases))
             yield case
@@ -195,7 +197,9 @@ class Evaluator:
 
     def _is_settled(self, tally: Tally) -> bool:
         """Whether the check's remaining cases are not worth their cost."""
-        if not self.effort.stops_at_wrong or tally.status is not Status.WRONG:
+        if not self.effort.has_budget or tally.status is not Status.WRONG:
+            return False
+        if not self.effort.stops_at_wrong and "custom-op-zero-tangent" not in tally.reason:
             return False
         has_plain_call = any(case.is_plain for case, _, _ in tally.on_own_samples)
         return has_plain_call and "dtype" not in tally.worst[-1][1].codes

@@ -6,10 +6,12 @@ from dataclasses import replace
 from vmap_conformance.checks.case import Case, Promise, Trial
 from vmap_conformance.errors import one_line
 from vmap_conformance.judge.answer import ask_transform
+from vmap_conformance.judge.refusals import refusal_code
 from vmap_conformance.judge.ruling import Ruling, shortfall
 from vmap_conformance.knowledge.known_issues import limitation_text
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.results.result import Status
+from vmap_conformance.samples.differentiable import error_of_backward
 from vmap_conformance.transforms.forms import NoGraphRan
 
 
@@ -19,20 +21,22 @@ def with_known_cause(ruling: Ruling, trial: Trial, retry: Callable[[Case], Rulin
         # No rule ever sees out_dims, so what goes away with it is vmap's own doing.
         in_front = tuple(replace(layout, out_dim=0) for layout in case.layouts)
         if not retry(replace(case, layouts=in_front)).status.is_fault:
-            return _named(ruling, case, "unbatched-output")
+            return _named(ruling, "unbatched-output")
     if ruling.status is Status.ERROR and (error := _error_of_compiling_the_bare_op(trial)):
         detail = f"the op does not compile even without a transform: {one_line(error)}"
         return shortfall(Status.UNSUPPORTED, "does-not-compile", detail)
     if not case.sample.uses_custom_op:
         return ruling
     if "no-setup-context" in ruling.codes:
-        return _named(ruling, case, "custom-op-grad")
+        return _named(ruling, "custom-op-grad")
+    if trial.uses_forward_mode and _promises_no_derivative(trial):
+        return shortfall(Status.UNSUPPORTED, "no-derivative", "the op registers no derivative")
     crosses_modes = trial.uses_forward_mode and trial.promise is Promise.DERIVATIVE
     if crosses_modes and ruling.status is Status.WRONG:
-        return _named(ruling, case, "custom-op-zero-tangent")
+        return _named(ruling, "custom-op-zero-tangent")
     if trial.uses_forward_mode and ruling.status.works:
         # The loop's tangents are zero as well, and that agreement is worth nothing.
-        return _named(Ruling(Status.UNSUPPORTED), case, "custom-op-zero-tangent")
+        return _named(Ruling(Status.UNSUPPORTED), "custom-op-zero-tangent")
     return ruling
 
 
@@ -46,7 +50,14 @@ def _error_of_compiling_the_bare_op(trial: Trial) -> Exception | None:
     return None if isinstance(error, NoGraphRan) else error
 
 
-def _named(ruling: Ruling, case: Case, code: str) -> Ruling:
-    if Trait.USERS_OWN in case.sample.op.traits:
-        ruling = Ruling(Status.UNSUPPORTED)
+def _named(ruling: Ruling, code: str) -> Ruling:
     return replace(ruling, codes=frozenset([code]), detail=limitation_text(code))
+
+
+def _promises_no_derivative(trial: Trial) -> bool:
+    """Whether the user has registered no backward, so that there is no tangent to ask for."""
+    sample = trial.case.sample
+    if Trait.USERS_OWN not in sample.op.traits:
+        return False
+    error = error_of_backward(sample, trial.case.wrt)
+    return error is not None and refusal_code(error) == "no-derivative"

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 
 _PR_SET_PDEATHSIG = 1
 
@@ -18,6 +19,12 @@ def die_with_parent(parent: int) -> None:
         threading.Thread(target=_watch, args=(parent,), daemon=True).start()
     if os.getppid() != parent:
         os._exit(1)
+
+
+def cause_of_death(exit_code: int | None) -> str:
+    with suppress(ValueError, TypeError):
+        return signal.Signals(-exit_code).name  # type: ignore[operator]
+    return f"exit status {exit_code}"
 
 
 def _watch(parent: int) -> None:

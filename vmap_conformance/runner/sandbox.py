@@ -25,7 +25,7 @@ from vmap_conformance.results.check_names import DEFAULT_CHECKS
 from vmap_conformance.results.result import Key, Result, Status, Verdicts
 from vmap_conformance.runner.breadcrumb import Breadcrumb
 from vmap_conformance.runner.gc_freeze import loading_for_good
-from vmap_conformance.runner.lifetime import die_with_parent
+from vmap_conformance.runner.lifetime import cause_of_death, die_with_parent
 from vmap_conformance.runner.session import Session
 
 START_METHOD_VARIABLE = "VMAP_CONFORMANCE_START_METHOD"
@@ -143,7 +143,7 @@ class Sandbox:
             reply = self._pipe.recv()
         except (EOFError, ConnectionError):
             self._child.join(5)
-            cause = _cause_of_death(self._child.exitcode)
+            cause = cause_of_death(self._child.exitcode)
             return self._died(Status.CRASH, f"the process died with {cause}")
         except KeyboardInterrupt:
             self.close()
@@ -223,12 +223,6 @@ def _death_by(spoiled: DeviceSpoiled, crumb: Breadcrumb) -> _Death:
     if spoiled.is_transforms_fault:
         return _Death(Status.CRASH, detail)
     return _Death(Status.UNTESTED, detail, crumb.last_probe, "spoils-the-device")
-
-
-def _cause_of_death(exit_code: int | None) -> str:
-    with suppress(ValueError, TypeError):
-        return signal.Signals(-exit_code).name  # type: ignore[operator]
-    return f"exit status {exit_code}"
 
 
 def _serve(

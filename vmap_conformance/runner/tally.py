@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from vmap_conformance.checks.case import Case
 from vmap_conformance.judge.ruling import Ruling
+from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.results.result import Status
 
 
@@ -13,6 +14,7 @@ class Tally:
     status: Status = Status.UNTESTED  # the worst so far
     worst: list[tuple[Case, Ruling]] = field(default_factory=list)  # if worse than a pass
     on_own_samples: list[tuple[Case, Status, str]] = field(default_factory=list)  # with the detail
+    faults: list[tuple[Case, Ruling]] = field(default_factory=list)  # of a user's function
     excused: Counter[str] = field(default_factory=Counter)
     compared: int = 0
     trivial: int = 0
@@ -27,6 +29,8 @@ class Tally:
         if case.batches_an_argument or not (case.layouts and has_arguments):
             self.compared_the_example |= ruling.compared
         self.excused.update(ruling.excused)
+        if ruling.status.is_fault and Trait.USERS_OWN in case.sample.op.traits:
+            self.faults.append((case, ruling))
         if not case.sample.derivation:
             self.on_own_samples.append((case, ruling.status, ruling.detail))
         if ruling.status.severity > self.status.severity:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from vmap_conformance._torch.autograd import passes_through_custom_op
 from vmap_conformance._torch.pytree import deep_leaves
+from vmap_conformance.knowledge.refusals import REFUSALS
+from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.tensors import is_inexact
 from vmap_conformance.samples.sample import Sample, with_copies
 
@@ -18,10 +20,10 @@ def for_derivatives(sample: Sample) -> Sample | None:
         return None
     inexact = tuple(i for i, tensor in enumerate(sample.tensors) if is_inexact(tensor))
     wrt = tuple(i for i in inexact if i in sample.wrt) or inexact
-    if not _tracked_outputs(sample, wrt, backward=True):
-        # If one argument has no derivative, still test the others.
-        wrt = tuple(i for i in wrt if _tracked_outputs(sample, (i,), backward=True)) or wrt
-    outputs = _tracked_outputs(sample, wrt, backward=False)
+    if not _has_a_backward(sample, wrt):
+        # One argument without a derivative must not cost the others their test.
+        wrt = tuple(i for i in wrt if _has_a_backward(sample, (i,))) or wrt
+    outputs, _ = _tracked_outputs(sample, wrt)
     if not outputs:
         return None
     custom = passes_through_custom_op(outputs.values())
@@ -29,16 +31,37 @@ def for_derivatives(sample: Sample) -> Sample | None:
     return None if reduced.eager.fails else reduced
 
 
-def _tracked_outputs(sample: Sample, wrt: tuple[int, ...], backward: bool) -> dict[int, Tensor]:
-    """The outputs that require grad, by index. Empty if the call or its backward raises."""
+def error_of_backward(sample: Sample, wrt: tuple[int, ...]) -> Exception | None:
+    return _backward_error(*_tracked_outputs(sample, wrt))
+
+
+def _has_a_backward(sample: Sample, wrt: tuple[int, ...]) -> bool:
+    """A user's backward that raises by accident counts as one, so that a check shows it."""
+    outputs, inputs = _tracked_outputs(sample, wrt)
+    if not outputs or (error := _backward_error(outputs, inputs)) is None:
+        return bool(outputs)
+    is_refused = any(refusal.is_message(str(error)) for refusal in REFUSALS)
+    return Trait.USERS_OWN in sample.op.traits and not is_refused
+
+
+def _tracked_outputs(
+    sample: Sample, wrt: tuple[int, ...]
+) -> tuple[dict[int, Tensor], list[Tensor]]:
+    """The outputs that autograd follows, by index, and its inputs. Both are empty if it raises."""
     tensors = tuple(t.detach().requires_grad_(i in wrt) for i, t in enumerate(sample.tensors))
     if sample.derivation and not sample.reporter.announce_probe(f"{sample.label}, under autograd"):
-        return {}
+        return {}, []
     with suppress(Exception), sample.uncompiled():
         leaves = deep_leaves(sample.call_plainly(*with_copies(tensors, sample.eager.mutated)))
         outputs = {i: o for i, o in enumerate(leaves) if isinstance(o, Tensor) and o.requires_grad}
-        if backward:
-            total = sum(output.to_dense().real.sum() for output in outputs.values())
-            torch.autograd.grad(total, [tensors[i] for i in wrt], allow_unused=True)  # type: ignore[arg-type]
-        return outputs
-    return {}
+        return outputs, [tensors[i] for i in wrt]
+    return {}, []
+
+
+def _backward_error(outputs: dict[int, Tensor], inputs: list[Tensor]) -> Exception | None:
+    try:
+        total = sum(output.to_dense().real.sum() for output in outputs.values())
+        torch.autograd.grad(total, inputs, allow_unused=True)  # type: ignore[arg-type]
+    except Exception as error:
+        return error
+    return None

@@ -134,7 +134,10 @@ class Pool:
                     used += [source] if made else []
 
     def _mutate_tier(self, tier: Tier, differentiable: bool) -> Iterator[Sample]:
-        if differentiable and tier is not Tier.COMMON and Trait.USERS_OWN in self.op.traits:
+        is_users = Trait.USERS_OWN in self.op.traits
+        if tier is Tier.FURTHER and not is_users:
+            return
+        if differentiable and is_users and tier in (Tier.CORNER, Tier.RARE):
             return  # we cannot tell whether a tie leaves its domain, as a singular matrix would
         sources = self._derivative_sources if differentiable else self.own
         mutate = partial(self.mutate, sources, differentiable=differentiable)

@@ -93,6 +93,7 @@ class Sample:
     made_by: tuple[Generate, ...] = ()  # the mutations that led to it
     kept_outputs: tuple[int, ...] | None = None  # if set, return just these, as real tensors
     uses_custom_op: bool = False  # its backward comes, in part, from register_autograd
+    as_written: bool = False  # give it no copies, seeds or `randomness`, as a user's call does not
     in_place: bool = False  # let the op write to the tensors that it is given
 
     def __repr__(self) -> str:
@@ -143,7 +144,8 @@ class Sample:
         if not self.derivation:
             self.reporter.announce(f"{self.label}, without any transform")
         try:
-            return self.try_eagerly(self.tensors)
+            eager = self.try_eagerly(self.tensors)
+            return eager._replace(mutated=(), draws=False) if self.as_written else eager
         except Exception as error:
             return Eager(error.with_traceback(None))
 

@@ -15,7 +15,7 @@ from vmap_conformance._torch.hooks import DerivativeCall, TransformCall, VmapCal
 from vmap_conformance._torch.pytree import tensors_in
 from vmap_conformance.api.auditing.surrogates import has_a_surrogate_gradient
 from vmap_conformance.checks.case import Case, Promise, Trial
-from vmap_conformance.checks.derivative_cases import MAX_WHOLE_EXAMPLE, can_be_whole
+from vmap_conformance.checks.derivative_cases import MAX_WHOLE_EXAMPLE, is_small
 from vmap_conformance.checks.layout import Layout
 from vmap_conformance.checks.stack import around_op
 from vmap_conformance.checks.stack_cases import closer_looks
@@ -154,8 +154,7 @@ class RecordedCall:
         if sample is None:
             yield replace(no_verdict("no-output"), detail="no output depends on the inputs")
             return
-        size = max(sample.size, sum(map(torch.numel, sample.eager.outputs)))
-        is_whole = size <= MAX_WHOLE_EXAMPLE and can_be_whole(sample, sample.wrt)
+        is_whole = is_small(sample, sample.wrt, MAX_WHOLE_EXAMPLE)
         case = Case(sample, wrt=sample.wrt, projected=not is_whole)
         with Evaluator(sample.op).trying("jvp" if call.kind == "jvp" else "vjp") as try_case:
             ruling = try_case(case)[1]

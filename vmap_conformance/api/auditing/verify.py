@@ -1,6 +1,5 @@
 """Verifies one call of a transform in a forked child, and blames a disagreement."""
 
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import partial
@@ -12,17 +11,16 @@ from vmap_conformance._torch.fallbacks import watching_fallbacks
 from vmap_conformance._torch.hooks import DerivativeCall, TransformCall, VmapCall
 from vmap_conformance.api.auditing.recorded_calls import RecordedCall
 from vmap_conformance.api.auditing.report import EMPTY_BATCH, Verification
-from vmap_conformance.diagnose.remedy import RULES_REPAIR_IT, known_remedies
+from vmap_conformance.diagnose.remedy import RULES_REPAIR_IT, known_remedies, warm_up
 from vmap_conformance.diagnose.single_call import Context, isolate_first_faulty
 from vmap_conformance.diagnose.trace import Trace
 from vmap_conformance.errors import UsageError, one_line
 from vmap_conformance.judge.excuses import REASONS
 from vmap_conformance.judge.ruling import Ruling
 from vmap_conformance.ops.captured_state import CapturedState
-from vmap_conformance.ops.seeding import preserved_rng
 from vmap_conformance.ops.validation import require_repeatable
 from vmap_conformance.results.result import Status
-from vmap_conformance.runner.forked import can_fork, last_answer
+from vmap_conformance.runner.forked import last_answer
 
 _DIED = Verification(unverified="the forked process that recomputes the call died or hung")
 
@@ -38,7 +36,6 @@ class Verifier:
 
     def __init__(self, inner_calls: InnerCalls) -> None:
         self._inner_calls = inner_calls
-        self._is_warm = not can_fork()
         self._vjp: DerivativeCall | None = None  # the last call, if a vmap may yet pull it back
 
     def verify(self, call: TransformCall, seed: int) -> Verification:
@@ -50,16 +47,8 @@ class Verifier:
             return EMPTY_BATCH
         # The vmap of jacrev runs only a backward pass, whose ops belong to the vjp before it.
         to_trace = vjp if vjp and isinstance(call, VmapCall) and call.is_linear else call
-        self._warm_up()
+        warm_up()
         return last_answer(partial(self._verifications, call, to_trace, seed), _DIED)
-
-    def _warm_up(self) -> None:
-        """The first derivative imports for seconds, which each child would do again."""
-        if not self._is_warm:
-            self._is_warm = True
-            with warnings.catch_warnings(), preserved_rng(), torch.inference_mode(False):
-                warnings.simplefilter("ignore")
-                torch.func.hessian(torch.sum)(torch.ones(1, device="cpu"))
 
     def _verifications(
         self, call: TransformCall, to_trace: TransformCall, seed: int
@@ -127,5 +116,4 @@ def _blamed(text: str, traced: RecordedCall, recorded: RecordedCall) -> Iterator
 
 
 def _is_wrong(ruling: Ruling, dtype_counts: bool = False) -> bool:
-    is_wrong = ruling.status is Status.WRONG and (dtype_counts or "dtype" not in ruling.codes)
-    return is_wrong or "custom-op-zero-tangent" in ruling.codes
+    return ruling.status is Status.WRONG and (dtype_counts or "dtype" not in ruling.codes)

@@ -1,6 +1,7 @@
 """Mutations of dtypes, and Python numbers in place of tensors."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 
 import torch
@@ -97,6 +98,14 @@ def _whole_and_zero_dim(sample: Sample, position: int) -> Iterator[Sample]:
     yield sample
     if sample.tensors[position].dim() and sample.tensors[position].numel():
         yield sample.map_tensors(Change.DTYPE, "0-d", first_entry, [position])
+
+
+def half_precision(sample: Sample) -> Iterator[Sample]:
+    floats = [i for i, tensor in enumerate(sample.tensors) if tensor.is_floating_point()]
+    for dtype in (torch.bfloat16, torch.float16):
+        if any(sample.tensors[i].dtype is not dtype for i in floats):
+            cast = partial(Tensor.to, dtype=dtype)
+            yield sample.map_tensors(Change.DTYPE, f"all in {dtype_name(dtype)}", cast, floats)
 
 
 def _cast(sample: Sample, dtype: torch.dtype, at: list[int]) -> Sample:

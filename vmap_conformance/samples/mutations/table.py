@@ -13,7 +13,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from vmap_conformance.ops.quirks import Trait
-from vmap_conformance.samples.mutations import dims, dtypes, options, shapes, values
+from vmap_conformance.samples.mutations import dims, dtypes, further, options, shapes, values
 from vmap_conformance.samples.sample import Generate, Sample
 from vmap_conformance.samples.selection import has_a_float, has_size_one, modes_of, path_of
 
@@ -26,6 +26,7 @@ class Tier(Enum):
     RARE = auto()  # only the cheapest: vmap, vmap_dtypes, grad and jvp
     INVALID = auto()  # vmap_errors, which keeps the proposals that the eager op rejects
     PROMOTION = auto()  # vmap_dtypes, which compares errors as well as results
+    FURTHER = auto()  # vmap and the first derivatives, of a user's function only
 
 
 class Kind(Enum):
@@ -60,7 +61,7 @@ class Mutation(NamedTuple):
             yield replace(sample, key=key, made_by=(*source.made_by, self.generate))
 
 
-COMMON, CORNER, RARE, INVALID, PROMOTION = Tier
+COMMON, CORNER, RARE, INVALID, PROMOTION, FURTHER = Tier
 VALUES, FORM, DEGENERATE = Kind
 _GENERIC = Trait.NEEDS_GENERIC_VALUES
 _USERS = Trait.USERS_OWN  # on a user's function these would show torch's faults, not the user's
@@ -114,12 +115,22 @@ MUTATIONS = (
     Mutation(dtypes.mixed_dtypes, PROMOTION, FORM, 3, 0),
     Mutation(dtypes.numbers_beyond_the_dtype, PROMOTION, FORM, 1, 0, Trait.LOOPS_BY_VALUE),
     Mutation(dtypes.single_precision, PROMOTION, FORM, 6, 0),
+    #
+    Mutation(further.other_signs, FURTHER, VALUES, 1, 1, Trait.TRUSTS_ITS_INPUT),
+    Mutation(further.other_magnitudes, FURTHER, VALUES, 1, 1, Trait.TRUSTS_ITS_INPUT),
+    Mutation(further.enlarged, FURTHER, FORM, 1, 1),
+    Mutation(dtypes.half_precision, FURTHER, FORM, 1, 1),
 )
 
 
 def mutation_of(generate: Generate) -> Mutation:
     """The first row of this generator."""
     return next(row for row in MUTATIONS if row.generate is generate)
+
+
+def changes_dtypes(sample: Sample) -> bool:
+    """Whether a mutation has given its tensors other dtypes than the op's own samples have."""
+    return any(made.__module__ == dtypes.__name__ for made in sample.made_by)
 
 
 def is_degenerate(sample: Sample) -> bool:
