@@ -1,7 +1,7 @@
 """What `check` and `audit --verify` cost: `python -m benchmarks.check`.
 
 Each workload has a process of its own, so that its peak memory is its own. CPU seconds count from
-after the imports, and include the forked children that find the blame.
+after the imports, and include the forked children.
 """
 
 import os
@@ -71,12 +71,13 @@ WORKLOADS = {
 def measure(name: str) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    torch.func.hessian(torch.sum)(torch.ones(2))  # the first derivative imports for seconds
+    check(torch.neg, torch.ones(2), checks="grad")  # the first call imports for seconds
     run = WORKLOADS[name]()
     began = sum(os.times()[:4])
     run()
     seconds = sum(os.times()[:4]) - began
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    processes = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
+    peak = max(resource.getrusage(each).ru_maxrss for each in processes) / 2**20
     print(f"{seconds:5.1f} CPU s  {peak:4.2f} GB  {name}")
 
 

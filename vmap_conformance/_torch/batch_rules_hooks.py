@@ -26,8 +26,8 @@ def intercepting_their_vmap(
 
         leaves, dims = list(batch.leaves), list(batch.dims)
         structure = tree_flatten([0] * len(leaves))[1]
-        options = task.out_dims, {}, task.randomness, partial(vmap, chunk_size=task.chunk_size)
-        call = VmapCall(func, batch.size, dims, leaves, structure, *options)
+        options = task.randomness, partial(vmap, chunk_size=task.chunk_size)
+        call = VmapCall(func, batch.size, dims, leaves, structure, task.out_dims, {}, *options)
         return around(partial(evaluate, task, batch, *more), call)
 
     return replacing("batch_rules.control_flow.schedule", "evaluate", hook)

@@ -86,7 +86,7 @@ class _Auditor:
 
     def _verified(self, call: TransformCall, seed: int) -> Verification | None:
         with self._rerunning(False):
-            return self._verifier and self._verifier.verify(call, seed)
+            return self._verifier.verify(call, seed) if self._verifier else None
 
     def _around_rerun(self, carry_on: Callable[[], Any], call: TransformCall) -> Any:
         inner = self._inner
