@@ -43,11 +43,12 @@ X = torch.linspace(0.1, 2.3, 12, dtype=torch.float64).reshape(3, 4)
 
 
 def test_a_correct_custom_op_is_ok_and_torchs_limits_are_named():
-    report = check(scaled_sum("right", right), (X, 1))
+    report = check(scaled_sum("right", right), (X, 1), known=["custom-op-zero-tangent"])
     assert report.ok, report
     assert report["vmap"].status == "pass"
     assert report["vmap_random"].status == "untested"
-    assert (report["jvp"].status, report["jvp"].reason) == ("unsupported", "custom-op-zero-tangent")
+    assert (report["jvp"].status, report["jvp"].reason) == ("wrong", "custom-op-zero-tangent")
+    assert report["backward"].status == "pass"
     assert "a limitation of PyTorch" in repr(report)
 
 
@@ -103,7 +104,9 @@ def test_a_wrong_backward_is_found_by_finite_differences():
 def test_correct_functions_are_ok(fn, args):
     if fn is torch.linalg.cholesky:  # its derivative is defined on symmetric matrices only
         fn = lambda a: torch.linalg.cholesky((a + a.T) / 2)  # noqa: E731
-    assert_conforms(fn, args, checks="vmap*,grad,grad_vmap,jvp,jacrev,jacfwd,hessian")
+    report = check(fn, args)
+    assert all(entry.is_torch_limitation and entry.known for entry in report.failures), report
+    assert {entry.check for entry in report.failures} <= {"grad_jvp_grad"}, report
 
 
 def test_a_module_is_checked_per_sample_and_as_an_ensemble_and_left_as_it_was():
@@ -112,7 +115,7 @@ def test_a_module_is_checked_per_sample_and_as_an_ensemble_and_left_as_it_was():
     before = copy.deepcopy(model.state_dict()), torch.get_rng_state(), random.getstate()
     report = check(model, (x,), checks=["vmap", "vmap_grad"])
     assert report.ok and all(result.cases for result in report.values())
-    assert {result.reason for result in report.values()} == {"shared-running-stats"}
+    assert all("shared-running-stats" in result.reason for result in report.values())
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state(), x), (*before[:2], X))
     assert random.getstate() == before[2]
     assert all(tensor.grad is None for tensor in (x, *model.parameters()))

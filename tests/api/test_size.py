@@ -54,5 +54,5 @@ def test_progress_is_shown_on_a_terminal_only(is_terminal, monkeypatch):
     monkeypatch.setattr(sys, "stderr", stderr)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "120")
-    check(torch.sin, (rand(2),), checks="grad")
+    check(torch.sin, (rand(2),), checks="grad", isolate=False)
     assert ("sin: grad, case 1 of" in stderr.getvalue()) == is_terminal

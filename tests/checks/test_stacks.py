@@ -153,5 +153,5 @@ def test_stacks_go_through_the_command_line_and_its_files(shell):
     assert "| compile_vmap |" in shell.cli("table").stdout
     assert "wrong values" in shell.cli("explain", "leaky", "vjp_vmap", *small[:2]).stdout
 
-    refused = shell.cli("run", *small, "--checks", "vmap_compile")
+    refused = shell.cli("run", *small, "--checks", "vmap_compile", *stacks[2:])
     assert (refused.returncode, "impossible stack" in refused.stderr) == (2, True)

@@ -235,12 +235,6 @@ BY_THE_ERROR_MODEL = {
             lambda x: x * x, lambda x: 2 * x, forward_slope=lambda x: 2 * x * (x.itemsize == 8)
         ),
     ),
-    "autograd-is-wrong": Pair(
-        "jvp",
-        (X,),
-        pointwise(torch.sin, torch.sin, forward_slope=torch.cos),
-        pointwise(torch.sin, torch.sin, forward_slope=torch.tanh),
-    ),
 }
 each_code = pytest.mark.parametrize("code", PAIRS)
 

@@ -126,3 +126,24 @@ def test_bending_a_float32_scalar_does_not_widen_its_tangent(name):
 def test_curvature_beside_outputs_of_zero_is_no_jump(name):
     wrong_at_zero = pointwise(lambda x: x * x + x, lambda x: 3 * x + 1 + (x == 0))
     assert status(wrong_at_zero, torch.zeros(300, dtype=torch.float64), name) == "wrong"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_rule_that_loses_a_tiny_result_is_wrong(dtype):
+    naive = batched_as(torch.nn.functional.softplus, lambda batch: (1 + batch.exp()).log())
+    assert status(naive, -40 - rand(4, dtype=dtype), "vmap") == "wrong"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_a_function_may_use_the_eps_of_its_dtype(dtype):
+    def rms_norm(x):
+        return x * (x.square().mean() + torch.finfo(x.dtype).eps).rsqrt()
+
+    assert status(rms_norm, rand(8, dtype=dtype) * torch.finfo(dtype).eps ** 0.25, "grad") == "pass"
+
+
+@pytest.mark.parametrize(("factor", "wanted"), [(1, "pass"), (1.003, "wrong")])
+def test_a_side_branch_in_half_precision_loosens_nothing(factor, wanted):
+    sine = batched_as(torch.sin, lambda batch: factor * batch.sin())
+    x = rand(4, dtype=torch.float32)
+    assert status(lambda x: sine(x) + 1e-6 * x.bfloat16().float(), x, "vmap") == wanted

@@ -135,8 +135,9 @@ def test_a_generator_is_followed_and_left_as_it_was():
     def noisy(x, generator=generator):
         return x * torch.rand(x.shape, generator=generator)
 
-    assert statuses(noisy, (X,), f"{FEW},vmap_random") == {"pass"}
-    assert statuses(noisy, (X, generator)) == {"pass"}
+    assert statuses(noisy, (X,), "grad,vmap_random") == {"pass"}
+    assert statuses(noisy, (X, generator), "grad,vmap_random") == {"pass"}
+    assert statuses(noisy, (X,), "vmap") == {"unsupported"}  # it needs `randomness`
     assert statuses(lambda x: noisy(reverses_lanes(x)), (X,), "vmap") == {"wrong"}
     assert torch.equal(generator.get_state(), before)
 
@@ -153,7 +154,7 @@ def test_a_modules_parameters_keep_their_shapes():
             seen.add(self.weight.shape)
             return reverses_lanes(x * self.weight)
 
-    assert not check(Spy(), (X,)).ok
+    assert not check(Spy(), (X,), isolate=False).ok
     assert seen == {(3, 4)}
 
 

@@ -55,7 +55,7 @@ def test_tf32_is_off_while_comparing_and_comes_back():
 
     torch.set_float32_matmul_precision("high")
     try:
-        check(noting, (torch.rand(3),), checks="vmap")
+        check(noting, (torch.rand(3),), checks="vmap", isolate=False)
         assert (torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32) == (
             "high",
             True,

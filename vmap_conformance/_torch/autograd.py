@@ -32,3 +32,8 @@ def is_inside_custom_function() -> bool:
 
 def is_inside_a_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
+
+
+def is_once_differentiable(backward: object) -> bool:
+    code = getattr(backward, "__code__", None)
+    return getattr(code, "co_qualname", "").startswith("once_differentiable.")

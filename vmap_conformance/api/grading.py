@@ -113,6 +113,7 @@ def _alike(faults: Rulings) -> list[Rulings]:
 def _is_made_up(check: str, case: Case, ruling: Ruling) -> bool:
     """Whether the setting is the harness's: another dtype, autocast, no lanes or invalid input."""
     is_invalid = bool(case.special) or (ruling.status is Status.ACCEPTS and not case.randomness)
+    is_invalid |= "unbatched-output" in ruling.codes  # only under an `out_dims` that we chose
     return check in BEYOND_THE_EXAMPLE or is_invalid or changes_dtypes(case.sample)
 
 

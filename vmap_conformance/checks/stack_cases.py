@@ -22,6 +22,7 @@ from vmap_conformance.ops.op import NotApplicable
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.samples.focus import beside, parts_of_inputs, smaller_outputs
 from vmap_conformance.samples.mutations.table import Tier
+from vmap_conformance.samples.own_calls import each_by_itself, own_calls
 from vmap_conformance.samples.pool import Pool
 from vmap_conformance.samples.sample import Change, Sample
 
@@ -56,7 +57,8 @@ def as_the_user_calls_it(case: Case) -> Case | None:
     `randomness`. A user's `jacrev(model)(x)` or `vmap(model)(x)` does none of that.
     """
     sample = case.sample
-    if not (sample.eager.draws or sample.eager.mutated):
+    writes = sample.eager.mutated or Trait.WRITES_CAPTURED_STATE in sample.op.traits
+    if not (sample.eager.draws or writes):
         return None
     for position in sorted(sample.state, reverse=True):
         sample = sample.with_constant("", "", position, sample.tensors[position].clone())
@@ -165,6 +167,9 @@ def _far_from_the_example(stack: Stack, pool: Pool) -> Iterator[Case]:
         samples = pool.mutants(Tier.FURTHER, differentiable=True)
         if stack.names not in (("backward",), ("jvp",)):  # the others run the same formulas
             samples = [sample for sample in samples if sample.derivation == Change.VALUES]
+        if stack.names == ("backward",):
+            example = pool.differentiable[0]
+            samples = [*samples, *each_by_itself(example, own_calls(example))]
         for sample in samples:
             yield Case(sample, wrt=sample.wrt, projected=not is_small(sample, sample.wrt))
 

@@ -128,16 +128,16 @@ def audit(script: str, args: Sequence[str], verify: bool, is_module: bool) -> in
     if not (_is_a_module(script) if is_module else Path(script).is_file()):
         raise UsageError(f"no such {'module' if is_module else 'script'}: {script}")
     with TemporaryDirectory() as folder:
-        saved = Path(folder, "report")
-        options = [str(saved), str(int(verify)), str(int(is_module)), script, *args]
-        status = _wait_for(
-            [sys.executable, "-m", "vmap_conformance.api.auditing.program", *options]
-        )
-        if not saved.exists():
+        runner = sys.executable, "-m", "vmap_conformance.api.auditing.program"
+        status = _wait_for([*runner, folder, str(int(verify)), str(int(is_module)), script, *args])
+        if not Path(folder, "main").exists():
             raise HarnessError(f"the audit did not start (exit status {status})")
-        own_status, _, report = saved.read_text(encoding="utf-8").partition("\n")
-    click.echo(report)
-    return 3 if own_status == "3" else status or int(own_status)
+        files = [Path(folder, "main"), *sorted(Path(folder).glob("forked-*"))]
+        saved = [file.read_text(encoding="utf-8").partition("\n") for file in files]
+    main_report, *forked = dict.fromkeys(report for _, _, report in saved)
+    click.echo("\n\nIn a forked process:\n".join([main_report, *forked]))
+    own_status = max(int(text) for text, _, _ in saved)
+    return 3 if own_status == 3 else status or own_status
 
 
 def _is_a_module(name: str) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from vmap_conformance._torch.autograd import is_once_differentiable
 from vmap_conformance.checks.case import Case
 from vmap_conformance.checks.stack import Stack
 from vmap_conformance.diagnose.culprit import Culprit, calls_in, context_of
@@ -15,9 +16,11 @@ from vmap_conformance.judge.ruling import Ruling
 from vmap_conformance.knowledge.known_issues import LIMITATIONS, known_issues
 from vmap_conformance.results.result import Status
 from vmap_conformance.runner.evaluator import Evaluator
+from vmap_conformance.samples.own_calls import own_calls
 
 UNRECORDED = "unrecorded:"  # before an op's name, it stands for a finding that nobody has written
 _NESTED_JVP = "function-jvp-not-differentiated"
+_ONCE = UNRECORDED + "once_differentiable"
 
 
 class Cause(NamedTuple):
@@ -27,7 +30,7 @@ class Cause(NamedTuple):
     @property
     def is_of_torch_func(self) -> bool:
         """Rather than of one op's rule or formula."""
-        return not {*LIMITATIONS, _NESTED_JVP}.isdisjoint(self.findings)
+        return not {*LIMITATIONS, _NESTED_JVP, _ONCE}.isdisjoint(self.findings)
 
     @property
     def advice(self) -> tuple[str, ...]:
@@ -44,7 +47,8 @@ def uses_own_rules(check: str, case: Case) -> bool:
     modes = Stack(tuple(check.split("_"))).modes
     needed = {"vmap": "vmap" in check or "jac" in check or "hessian" in check}
     needed |= {"backward": bool(modes), "jvp": "forward" in modes}
-    return any(needed[name] for name in rules_of(case.sample))
+    has_hooks = bool(modes and own_calls(case.sample))
+    return has_hooks or any(needed[name] for name in rules_of(case.sample))
 
 
 def cause_of(
@@ -56,7 +60,10 @@ def cause_of(
     """
     has_rules = uses_own_rules(check, case)
     checks = [check, *([culprit.isolated.check] if culprit.isolated else [])]
-    causes = [_of_call(evaluator, checks, case, ruling, culprit.place, has_rules)]
+    place = culprit.place
+    if has_rules and ruling.status is Status.WRONG and case.wrt and not culprit.isolated:
+        place = Place()  # a hook acts on the call after it, which is right by itself
+    causes = [_of_call(evaluator, checks, case, ruling, place, has_rules)]
     if causes[0].is_torchs and (has_rules or thorough):
         causes += [
             _of_call(each.evaluator, [each.check], each.case, each.ruling, each.call.place, True)
@@ -89,8 +96,9 @@ def _of_call(
     if named := ruling.codes & LIMITATIONS:
         return Cause(True, tuple(sorted(named)))
     if has_rules and not _is_torchs(place):
-        is_nested = ruling.status is Status.WRONG and _has_a_right_jvp(evaluator, checks[0], case)
-        return Cause(True, (_NESTED_JVP,)) if is_nested else Cause()
+        is_wrong = ruling.status is Status.WRONG
+        finding = _higher_order_limit(evaluator, checks[0], case) if is_wrong else None
+        return Cause(True, (finding,)) if finding else Cause()
     if checks[0] == "backward" and case.is_plain and ruling.status is Status.ERROR:
         return Cause()  # no transform is involved, so the function itself cannot be trained
     ids = tuple(finding.id for finding in known_causes(place, ruling, checks))
@@ -101,14 +109,24 @@ def _of_call(
     return Cause(True, ids)
 
 
-def _has_a_right_jvp(evaluator: Evaluator, check: str, case: Case) -> bool:
-    """Only for forward mode over forward mode, where torch does not differentiate a `jvp`."""
-    if Stack(tuple(check.split("_"))).modes.count("forward") < 2 or not case.wrt:
-        return False
-    with evaluator.trying("jvp") as try_case:
+def _higher_order_limit(evaluator: Evaluator, check: str, case: Case) -> str | None:
+    """The finding, if torch drops a higher derivative of a Function whose first one is right."""
+    modes = Stack(tuple(check.split("_"))).modes
+    if len(modes) < 2:
+        return None
+    owners = [call.owner for call in own_calls(case.sample) if call.owner]
+    if "reverse" in modes and any(is_once_differentiable(owner.backward) for owner in owners):
+        first, finding = "vjp", _ONCE
+    elif modes.count("forward") > 1 and "jvp" in rules_of(case.sample):
+        first, finding = "jvp", _NESTED_JVP
+    else:
+        return None
+    with evaluator.trying(first) as try_case:
         ruling = try_case(replace(case, layouts=(), projected=True, shared_vectors=False))[1]
-    return "jvp" in rules_of(case.sample) and not ruling.status.is_fault
+    return None if ruling.status.is_fault else finding
 
 
 def _is_torchs(place: Place) -> bool:
-    return place.op.startswith(("torch.", "aten.")) and not place.op.endswith(".apply")
+    """A custom op has another namespace, and some of torch's own functions have none."""
+    has_torchs_name = place.op.startswith(("torch.", "aten.")) or "." not in place.op
+    return bool(place.op) and has_torchs_name and not place.op.endswith(".apply")

@@ -82,6 +82,7 @@ def name_of(function: Any) -> str:
     if owner := function_class_of(function):
         return f"{owner.__name__}.apply"
     name = resolve_name(function) or getattr(function, "__name__", repr(function))
+    name = f"torch.{name}" if vars(torch).get(name) is function else name  # a private one
     return name.removesuffix(".__get__").replace("torch.functional.", "torch.")
 
 

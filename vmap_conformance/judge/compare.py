@@ -97,6 +97,12 @@ def sizes(tree: Any) -> Tensor:
     return _joined([*map(in_leaf, tree_leaves(tree))]).nan_to_num(0, 0, 0)
 
 
+def is_exact(tree: Any) -> Tensor:
+    """Which entries are integers or booleans."""
+    leaves = map(widened, tree_leaves(tree))
+    return _joined([torch.full(leaf.shape, not leaf.is_floating_point()) for leaf in leaves])
+
+
 def by_leaf(vector: Tensor, tree: Any) -> tuple[Tensor, ...]:
     """Splits a vector with an element for each of the tree's `entries`."""
     return vector.split([leaf.numel() * (1 + leaf.is_complex()) for leaf in tree_leaves(tree)])

@@ -22,6 +22,7 @@ from vmap_conformance.transforms.forms import Fn, along, onto
 from vmap_conformance.transforms.steps import Form
 
 _OTHER_STEPS = 32, 1024  # the usual step is divided and multiplied by these
+_LONGEST_STEP = 0.1  # of the inputs' scale
 _SIDES = 3  # pairs of points beside the input
 _CONVERGED = 0.05  # an estimate with a larger relative error says nothing
 _KINKED = 1000  # the two sides of a kink differ this much more than two steps do
@@ -105,9 +106,9 @@ class FiniteDifferences:
 
         Where two steps contradict each other, the longer one has stepped over something.
         """
-        if not wanted.any():
-            return best
         step = factor * self.usual.step
+        if not wanted.any() or step > _LONGEST_STEP * self._unit:
+            return best
         run = self._by_step.setdefault(step, _AtStep(self, step))
 
         def is_better(other: Estimate) -> Tensor:
@@ -167,7 +168,7 @@ class _AtStep:
         unseen = ((self.value == 0) | (longer == 0)).double() * lost
         error = torch.maximum(error, unseen)
         if self.step < owner.usual.step:  # two short steps may round alike, and so seem exact
-            error += owner.rounding_of(owner.trial.case.output_scale, self.step)
+            error += torch.finfo(owner.precision).eps * owner.trial.case.output_scale / self.step
         return Estimate(self.value, owner.pooled(error))
 
     def estimate(self, needed: Tensor) -> Estimate:

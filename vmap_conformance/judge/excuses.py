@@ -11,6 +11,7 @@ from vmap_conformance._torch.pytree import tree_map
 from vmap_conformance.judge import no_derivative
 from vmap_conformance.judge.compare import difference_in_form, entries, widened
 from vmap_conformance.judge.dispute import About, Dispute
+from vmap_conformance.judge.estimate import gap
 from vmap_conformance.judge.refusals import is_needless_guard, refusal_code
 from vmap_conformance.judge.ruling import has_constant_lanes
 from vmap_conformance.judge.undefined import is_undefined
@@ -82,9 +83,14 @@ def _overflows_in_its_own_lane(dispute: Dispute) -> Tensor | bool:
     def marked(mark: Callable[[Tensor], Tensor], tree: Any) -> Tensor:
         return entries(tree_map(mark, tree)) == 1
 
-    lost_in_loop = marked(in_own_lane, dispute.wanted) & marked(is_lost, dispute.wanted)
-    is_largest_float = 1e4 < abs(special.value) < torch.inf  # a rule may avoid that overflow
-    return lost_in_loop & (marked(is_lost, dispute.answer.value) | is_largest_float)
+    own, lost_in_loop = marked(in_own_lane, dispute.wanted), marked(is_lost, dispute.wanted)
+    if not (isinstance(special.value, float) and 1e4 < abs(special.value) < torch.inf):
+        return own & lost_in_loop & marked(is_lost, dispute.answer.value)
+    # A rule may avoid an overflow at the largest float, which a kernel can also hide inside.
+    want = dispute.estimate.value
+    reach = min(abs(special.value), float(want[own].abs().nan_to_num(torch.inf).max()))
+    is_drowned = gap(dispute.got, want) <= torch.finfo(dispute.trial.precision).eps * reach
+    return own & (lost_in_loop | is_drowned)
 
 
 def _lacks_a_derivative(dispute: Dispute) -> Tensor | bool:
@@ -124,7 +130,7 @@ EXCUSES = (
         "own-lane-overflow",
         About.REFERENCE,
         _overflows_in_its_own_lane,
-        "In the lane that was given a special value, the loop has no finite result either.",
+        "In the lane with the special value, the loop overflows or that value drowns the entry.",
     ),
     Excuse(
         "no-derivative-here",

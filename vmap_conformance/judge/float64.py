@@ -9,19 +9,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vmap_conformance._torch.pytree import tree_leaves
 from vmap_conformance.judge.compare import entries
 from vmap_conformance.ops.seeding import preserved_torch_rng
 from vmap_conformance.ops.tensors import in_double, is_inexact, largest
 from vmap_conformance.samples.sample import Sample
+from vmap_conformance.samples.template import Tensors
 from vmap_conformance.transforms.forms import seeded
 from vmap_conformance.transforms.steps import Form
 from vmap_conformance.transforms.widening import widened_throughout
+
+_EPSILONS = {
+    torch.finfo(dtype).eps
+    for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+}
 
 
 class Float64Twin(NamedTuple):
     around_op: tuple[Form, ...]  # what it needs beside float64 inputs
     precision: torch.dtype  # an opaque kernel may still compute in less
-    # It is not if it overflows in its own dtype, or draws or chooses otherwise in float64.
+    # It is not if it overflows, or has other constants, draws or choices than in its own dtype.
     is_same_function: bool
 
 
@@ -43,11 +50,19 @@ def float64_twin(sample: Sample, lanes: int) -> Float64Twin | None:
         twin = replace(sample, fn=around_op[0](sample.fn)) if around_op else sample
         with suppress(Exception):  # from the function, which need not take float64
             is_same = all(_agrees(sample, twin, list(lane)) for lane in sample.lanes[:lanes])
+            is_same &= _epsilons_in(sample, sample.tensors) == _epsilons_in(twin, wide)
             if is_same or not (found and found.is_same_function):
                 found = Float64Twin(around_op, twin.precision_at(wide), is_same)
         if found and found.precision is torch.float64:
             break
     return found
+
+
+def _epsilons_in(sample: Sample, tensors: Tensors) -> set[float]:
+    """A function that adds `torch.finfo(x.dtype).eps` is another one in float64."""
+    arguments = (tree_leaves((call.args, call.kwargs)) for call in sample.kernel_calls(tensors))
+    numbers = {x for leaves in arguments for x in leaves if isinstance(x, float)}
+    return numbers & _EPSILONS
 
 
 def _agrees(sample: Sample, twin: Sample, lane: list[Tensor]) -> bool:

@@ -1,6 +1,6 @@
 """Tells, entry by entry, where autograd owes no derivative although the function may have one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -47,26 +47,34 @@ def _has_a_kink(sample: Sample, wrt: tuple[int, ...], lanes: int) -> bool:
         fn = form(fn)
     eps = torch.finfo(twin.precision if twin else sample.precision).eps
 
-    def along_a_line(lane: list[Tensor], distance: float) -> Tensor:
-        moves = [torch.arange(1, lane[i].numel() + 1).sin().view(lane[i].shape) for i in wrt]
-        sizes = [min(largest(lane[i]) or 1.0, 1.0) for i in wrt]
-        moved = [lane[i] + distance * s * m.to(lane[i]) for i, m, s in zip(wrt, moves, sizes)]
-        return _intermediates(fn, forms.replaced(lane, wrt, moved))
+    step = eps**0.25
 
-    def changes(lane: list[Tensor], step: float) -> tuple[Tensor, Tensor, Tensor]:
-        behind, at, ahead = (along_a_line(lane, distance) for distance in (-step, 0, step))
-        return (ahead - behind).abs(), (ahead - 2 * at + behind).abs(), at.abs()
+    def moved(lane: list[Tensor], which: Sequence[int], distance: float) -> list[Tensor]:
+        def move(x: Tensor) -> Tensor:
+            shares = torch.arange(1, x.numel() + 1).sin().view(x.shape).to(x)
+            return distance * min(largest(x) or 1.0, 1.0) * shares
 
+        return [x + move(x) if i in which else x for i, x in enumerate(lane)]
+
+    def changes(lane: list[Tensor], which: Sequence[int], by: float) -> list[Tensor]:
+        behind, at, ahead = (_intermediates(fn, moved(lane, which, d)) for d in (-by, 0, by))
+        return [at.abs(), (ahead - behind).abs(), (ahead - 2 * at + behind).abs()]
+
+    def is_rough(lane: list[Tensor], which: Sequence[int]) -> bool:
+        """As the step shrinks, so does a slope, and a smooth bend shrinks with its square."""
+        far, near = changes(lane, which, step), changes(lane, which, step / _ZOOM)
+        noise = 1000 * eps * (1 + near[0])
+        return any((near[n] > noise + 4 * far[n] / _ZOOM**n).any() for n in (1, 2))
+
+    # `x * (label == 1)` at 0 jumps in the label only once `x` has moved.
+    arguments = [i for i in wrt if i not in sample.state] if len(wrt) > 1 else []
     for tensors in sample.lanes[:lanes]:
         lane = [*map(in_double, tensors)] if twin else list(tensors)
+        beside = [(moved(lane, [j for j in wrt if j != i], 100 * step), [i]) for i in arguments]
         try:
             with sample.uncompiled():
-                far, near = (changes(lane, eps**0.25 / zoom) for zoom in (1, _ZOOM))
-            # As the step shrinks, so does a slope, and a smooth bend shrinks with its square.
-            noise = 1000 * eps * (1 + near[2])
-            is_rough = (near[n - 1] > noise + 4 * far[n - 1] / _ZOOM**n for n in (1, 2))
-            if any(map(torch.any, is_rough)):
-                return True
+                if any(is_rough(*line) for line in [(lane, wrt), *beside]):
+                    return True
         except Exception:  # beside its input the function raises, or takes another branch
             return True
     return False

@@ -18,10 +18,8 @@ _ULPS_OF_A_WIDE_KERNEL = 8
 # These round once, and these not at all. Any other kernel may do either, or round many times.
 _ONE_ROUNDING = frozenset(["add", "sub", "rsub", "mul", "div", "pow", "exp", "sin", "cos"])
 _NO_ROUNDING = frozenset(["clone", "cat", "stack", "where", "neg", "zeros_like", "ones_like"])
-# These add no constant of their own, so a tiny result of theirs is as exact as a large one.
-_NO_HIDDEN_TERMS = re.compile(
-    r".*(sum|mean|prod|mm|mv|dot|_add|conv|sqrt|abs|linalg|_to_copy)(?!exp)"
-)
+# These subtract numbers near 1 inside, so their tiny results are no more exact than large ones.
+_CANCELS_INSIDE = re.compile("softmax|logsumexp|backward|gelu|ndtr|loss|entropy|attention")
 _ENTRIES_TESTED_FOR_A_COPY = 16
 
 
@@ -78,13 +76,12 @@ class Noise:
         value or an eigenvalue is only as exact as the largest one.
         """
         is_spectral = "svd" in kernel or "eig" in kernel
-        if _NO_HIDDEN_TERMS.match(kernel) and not is_spectral:
+        if not (is_spectral or _CANCELS_INSIDE.search(kernel)):
             return 0.0
         sizes = [largest(x) for x in operands if is_inexact(x)]
         size = max(sizes, default=0.0) if is_spectral else min([1.0, *filter(None, sizes)])
         # What it costs below float64 is known from the float64 twin, so only the bound adds that.
-        is_wide = result.dtype.to_real() is torch.float64 or not self._worst_case
-        return size * torch.finfo(torch.float64 if is_wide else torch.float32).eps
+        return size * torch.finfo(result.dtype if self._worst_case else torch.float64).eps
 
     def _move(self, x: Tensor, at_least: float = 0.0) -> None:
         if x.is_complex():

@@ -1,19 +1,18 @@
 """Everything that a trial's answer can be held against, each computed only when asked for."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
-from typing import Any
 
 import torch
 
-from vmap_conformance._torch.call_watch import watching_calls, with_functions_in_sight
 from vmap_conformance.checks.case import Promise, Trial
 from vmap_conformance.judge.answer import Answer, ask_reference
 from vmap_conformance.judge.compare import entries
 from vmap_conformance.judge.differences import FiniteDifferences
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.tensors import copy_with_storage, identical
+from vmap_conformance.samples.own_calls import own_calls
 from vmap_conformance.samples.sample import Sample
 from vmap_conformance.transforms import forms
 from vmap_conformance.transforms.steps import Form
@@ -75,7 +74,9 @@ class References:
     def runs_users_backward(self) -> bool:
         """If so, a wrong result of plain autograd is the user's fault, not the oracle's."""
         sample = self._trial.case.sample
-        return Trait.USERS_OWN in sample.op.traits and _runs_users_backward(sample)
+        return Trait.USERS_OWN in sample.op.traits and (
+            sample.uses_custom_op or bool(own_calls(sample))
+        )
 
     def differences(self, reverse_mode: bool) -> FiniteDifferences | None:
         """Of the function as autograd sees it, with what it detaches held still.
@@ -108,26 +109,6 @@ def _stops_gradients(sample: Sample, wrt: tuple[int, ...], lanes: int) -> bool:
                 return True
         return False
     return True
-
-
-@lru_cache(maxsize=4)
-def _runs_users_backward(sample: Sample) -> bool:
-    """Whether it calls a custom op or an `autograd.Function`, or puts a hook on a tensor."""
-    found = [sample.uses_custom_op]
-
-    def on_call(function: Any, args: Any, kwargs: Any, carry_on: Callable[[], Any]) -> Any:
-        found.append(getattr(function, "__name__", "") in ("apply", "register_hook"))
-        return carry_on()
-
-    def run() -> tuple[()]:
-        tracked = [x.detach().requires_grad_(i in sample.wrt) for i, x in enumerate(sample.tensors)]
-        with watching_calls(on_call):
-            sample(*tracked)
-        return ()
-
-    with suppress(Exception), sample.uncompiled():  # the calls up to an error still count
-        with_functions_in_sight(run)
-    return any(found)
 
 
 def _moved(x: torch.Tensor) -> torch.Tensor:

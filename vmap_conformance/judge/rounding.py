@@ -6,26 +6,28 @@ moves when its inputs, too, are an ulp off. So a transform may round in its own 
 much less accurate than the loop.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vmap_conformance._torch.kernel_results import KernelResults
+from vmap_conformance._torch.pytree import tree_leaves
 from vmap_conformance.checks.case import Promise, Trial
 from vmap_conformance.judge.answer import Answer, ask_reference, ask_transform
-from vmap_conformance.judge.compare import entries, largest_by_leaf, sizes
+from vmap_conformance.judge.compare import entries, is_exact, largest_by_leaf, sizes
 from vmap_conformance.judge.estimate import MARGIN, MeasuredError, gap, least_error
 from vmap_conformance.judge.float64 import float64_twin, widened_inputs
 from vmap_conformance.judge.noise import Noise
 from vmap_conformance.ops.tensors import is_finite
+from vmap_conformance.samples.precision import coarsest
 from vmap_conformance.samples.sample import Change
 
 _EPS = torch.finfo(torch.float64).eps
-_RERUNS = 16
+_RERUNS = 24
 # A distance from float64 is exact, and noise is larger than real rounding. So half of each will do.
 _SHARE = 0.5
 _JUMP = 0.05  # of an entry
@@ -53,16 +55,27 @@ class Rounding:
         is_other_mode = trial.uses_forward_mode and trial.promise is Promise.DERIVATIVE
         self._eager = self._sides if is_other_mode else self._sides[-1:]
         self._observed = MeasuredError(map(self._pooled, self._observations()))
-        self._worst_case = MeasuredError(map(self._pooled, self._worst_cases()))
+        self._worst_case = self._worst_case_of(self._eager)
+        self._at_kinks = self._worst_case if is_other_mode else self._worst_case_of(self._sides)
 
     def least(self, want: Any) -> Tensor:
         """The few ulps that every entry may be off, or the user's own tolerance."""
         op, precision = self._trial.case.sample.op, self._trial.precision
-        rtol = least_error(precision) if op.rtol is None else op.rtol / MARGIN
+        rtol = self._least_relative_errors() if op.rtol is None else op.rtol / MARGIN
         underflow = rtol * torch.finfo(precision).smallest_normal
         atol = underflow if op.atol is None else op.atol / MARGIN
         noise = op.backward_noise / MARGIN if self._trial.order else 0
         return rtol * self._pooled(sizes(want)) + atol + noise
+
+    def _least_relative_errors(self) -> Tensor | float:
+        """A coarser step inside the function loosens nothing, if what it loses can be measured."""
+        precision, given = self._trial.precision, self._trial.case.sample.tensors
+        outside = coarsest(x.dtype for x in given)
+        if outside is precision or not all(side.is_twin_exact for side in self._sides):
+            return least_error(precision)
+        leaves = tree_leaves(self._got)
+        errors = (least_error(coarsest([outside, y.dtype])) for y in leaves)
+        return torch.cat([torch.full_like(entries(y), e) for y, e in zip(leaves, errors)])
 
     def measured(self, needed: Tensor) -> Tensor:
         """The error beyond `least`. It is measured only until it reaches what is `needed`."""
@@ -75,23 +88,25 @@ class Rounding:
         bound = residue + self._worst_case.up_to(needed - residue)
         observed = self._observed.up_to(needed.where(needed <= bound, 0))
         error = torch.minimum(observed, bound).maximum(last_bits)
+        if self._trial.case.sample.derivation == Change.TIES:  # the question is which index wins
+            error = error.masked_fill(is_exact(self._got), 0)
         return error.masked_fill(self._has_overflowed, torch.inf)
 
     def loses_half_the_digits(self, needed: Tensor) -> Tensor:
         """Even in float64. Where the function is smooth, only an unstable formula does that."""
-        precisions = {(side.twin or side.run).precision for side in self._sides}
         size = self._largest_with_outputs.clamp(min=1)
         is_gross = needed - self.distance_from_float64 > _EPS**0.5 * size
-        return is_gross & (precisions == {torch.float64}) & ~self._has_overflowed
+        return is_gross & all(side.is_twin_exact for side in self._sides) & ~self._has_overflowed
 
     def across_kinks(self, needed: Tensor) -> Tensor:
         """How far the result moves when the inputs may fall on either side of a kink.
 
         Where it jumps, a few reruns cannot show every value that it may take.
         """
-        jump = _JUMP * self._pooled(sizes(self._got))
-        moved = self._worst_case.up_to(needed.minimum(jump.where(jump > 0, torch.inf)))
-        return moved.where((moved < jump) | (jump == 0), torch.inf)
+        values = torch.stack([self._pooled(side.run.values.abs()) for side in self._sides])
+        jump = _JUMP * values.where(values > 0, torch.inf).amin(0)
+        moved = self._at_kinks.up_to(needed.minimum(jump))
+        return moved.where(moved < jump, torch.inf)
 
     @cached_property
     def distance_from_float64(self) -> Tensor:
@@ -112,8 +127,8 @@ class Rounding:
             yield self.distance_from_float64
             yield from _moves(twins, worst_case=False)
 
-    def _worst_cases(self) -> Iterator[Tensor]:
-        yield from _moves([side.run for side in self._eager], worst_case=True)
+    def _worst_case_of(self, sides: Sequence["_Side"]) -> MeasuredError:
+        return MeasuredError(map(self._pooled, _moves((s.run for s in sides), worst_case=True)))
 
     @cached_property
     def _has_overflowed(self) -> Tensor:
@@ -152,6 +167,10 @@ class _Side:
         values = ask(inputs).entries_like(self.run.values)
         return None if values is None else _Run(trial, ask, inputs, values, twin.precision)
 
+    @property
+    def is_twin_exact(self) -> bool:
+        return (self.twin or self.run).precision is torch.float64
+
     @cached_property
     def has_overflowed(self) -> Tensor:
         """Where it is NaN or infinite only because a step left the range of its dtype."""
@@ -170,25 +189,33 @@ class _Side:
         return lost & self.twin.values.isfinite() & any(overflows)
 
 
-def _moves(runs: Sequence[_Run], worst_case: bool) -> Iterator[Tensor]:
+def _moves(runs: Iterable[_Run], worst_case: bool) -> Iterator[Tensor]:
     """How far each moves under noise, in turn."""
     for moves in zip(*(_noisy_moves(run, worst_case) for run in runs)):
         yield from moves
 
 
 def _noisy_moves(run: _Run, worst_case: bool) -> Iterator[Tensor]:
-    watched = None
-    if not run.trial.compiles:
-        with KernelResults(lambda *_: None):  # under a dispatch mode, torch takes other paths
-            answer = run.ask(run.inputs)
-        watched = answer.entries_like(run.values)
-    base = run.values if watched is None else watched
+    """Every other rerun moves only the inputs: under a dispatch mode, torch takes other paths."""
     # On a sample that lies on the call's bounds, the very question is where each value falls.
-    moves_inputs = worst_case or run.trial.case.sample.derivation != Change.EDGES
-    for seed in range(_RERUNS):
+    is_on_edges = run.trial.case.sample.derivation == Change.EDGES
+    moves_inputs = not is_on_edges or (worst_case and run.trial.order > 0)
+
+    def rerun(seed: int, mode: Callable[[Noise], AbstractContextManager[Any]]) -> Tensor | None:
         noise = Noise(seed, run.precision, worst_case)
         inputs = noise.on_inputs(run.inputs) if moves_inputs else run.inputs
-        with nullcontext() if watched is None else noise.in_kernels():
+        with mode(noise):
             answer = run.ask(inputs)
-        moved = answer.entries_like(base)
+        return answer.entries_like(run.values)
+
+    @cache
+    def under_an_idle_mode() -> Tensor | None:
+        with KernelResults(lambda *_: None):
+            answer = run.ask(run.inputs)
+        return answer.entries_like(run.values)
+
+    for seed in range(_RERUNS):
+        base = under_an_idle_mode() if seed % 2 and not run.trial.compiles else None
+        moved = rerun(seed, nullcontext if base is None else Noise.in_kernels)
+        base = run.values if base is None else base
         yield _SHARE * gap(base, base if moved is None else moved).where(base.isfinite(), 0)

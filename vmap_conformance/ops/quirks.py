@@ -22,6 +22,7 @@ class Trait(Flag):
     MAY_STOP_GRADIENTS = auto()  # finite differences must hold constant what it detaches
     COMPILES = auto()  # it runs on dynamo, as a compiled function or `torch.cond` does
     UNDEFINED_DERIVATIVE = auto()  # check no derivatives
+    WRITES_CAPTURED_STATE = auto()  # it changes a tensor that is none of its arguments
     USERS_OWN = auto()  # a user's op, which is not blamed for torch's faults
 
 

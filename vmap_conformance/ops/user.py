@@ -168,6 +168,7 @@ def _made_repeatable(
         captured.reset()
         return call(*args, **kwargs)
 
+    traits |= Trait.WRITES_CAPTURED_STATE if captured.is_changed_by_calls else Trait.NONE
     repeatable = from_the_start if captured.is_changed_by_calls else call
     for example in examples:
         run = partial(_call_on_copy, repeatable, example)

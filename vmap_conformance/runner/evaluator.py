@@ -188,7 +188,7 @@ class Evaluator:
             chosen = self._budget.choose(check, cases)
             self.left_out[check], cases = len(cases) - len(chosen), chosen
         plain = (as_the_user_calls_it(case) for case in cases if case.is_plain)
-        cases += filter(None, islice(plain, 1))
+        cases += filter(None, islice(plain, check != "backward"))  # that needs no help
         for number, case in enumerate(cases, start=1):
             self.on_case(number, len(cases))
             yield case

@@ -63,6 +63,17 @@ def test_a_verifier_that_dies_is_no_agreement(shell):
     assert (done.returncode, "forks.py:3: the forked process" in done.stdout) == (1, True)
 
 
+@pytest.mark.parametrize(
+    "worker",
+    ["threading.Timer(1, work)", "multiprocessing.get_context('fork').Process(target=work)"],
+)
+def test_a_late_thread_or_a_forked_worker_is_audited(shell, worker):
+    imports, call = WRONG.replace("os,", "threading, multiprocessing,").rsplit("\n", 2)[:2]
+    (shell.folder / "late.py").write_text(f"{imports}\nwork = lambda: {call}\n{worker}.start()")
+    done = shell.cli("audit", "--verify", "late.py")
+    assert (done.returncode, "late.py:3: lanes" in done.stdout) == (1, True), done.stderr
+
+
 def test_our_flag_after_the_script_is_refused(cli, tmp_path):
     (tmp_path / "train.py").write_text("")
     status, _, error = cli("audit", "train.py", "--verify")
@@ -84,7 +95,8 @@ def test_results_state_and_random_streams_are_as_without_it():
     with audit(verify=True) as findings:
         audited = program()
     torch.testing.assert_close(audited, program(), rtol=0, atol=0)
-    assert (findings.vmap_calls, findings.verified, findings.disagreements) == (2, 2, {})
+    assert (findings.vmap_calls, findings.verified, findings.disagreements) == (2, 1, {})
+    assert ["not repeatable" in why for why in findings.unverified.values()] == [True]
 
 
 def test_inner_vmaps_and_those_under_derivatives_are_verified():

@@ -202,6 +202,23 @@ def test_nothing_around_a_wrong_backward_hides_it(cover):
     assert audit_of(wrong_cube).disagreements and audit_of(right_cube).ok
 
 
+def test_a_surrogate_gradient_hides_no_other_fault():
+    through = pointwise(torch.round, torch.ones_like)
+    assert audited(lambda: grad(lambda x: (wrong_cube(x) + through(x)).sum())(X)).disagreements
+    assert audited(lambda: grad(lambda x: (right_cube(x) + through(x)).sum())(X)).ok
+
+
+def test_a_wrong_value_written_to_an_argument_is_found():
+    def program(fn):
+        return lambda: vmap(lambda out, x: (out.add_(fn(x)), x * 2)[1])(rand(3, 2), rand(3, 2))
+
+    assert audited(program(reverses_lanes)).disagreements and audited(program(right_cube)).ok
+
+
+def test_a_backward_that_differences_cannot_resolve_is_not_verified():
+    assert not audited(lambda: grad(lambda x: (wrong_cube(x) + 1e15).sum())(X)).ok
+
+
 def test_a_detach_under_an_inner_vmap_hides_nothing():
     def audit_of(fn):
         return audited(lambda: grad(lambda x: vmap(lambda v: fn(v) * v.detach())(x).sum())(X))

@@ -3,11 +3,13 @@
 The report is saved whenever it changes, so it outlives a program that is killed or exits hard.
 """
 
+import atexit
 import os
 import runpy
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from vmap_conformance.api.auditing.audit import auditing
@@ -15,21 +17,22 @@ from vmap_conformance.api.auditing.report import Findings
 from vmap_conformance.results.atomic import write_atomically
 
 
-def main(report: str, verify: str, is_module: str, name: str, *args: str) -> int:
-    """`verify` and `is_module` are "1" or "0"."""
+def main(folder: str, verify: str, is_module: str, name: str, *args: str) -> int:
+    """`verify` and `is_module` are "1" or "0". Each process that the program forks has a report."""
     own_process = os.getpid()
 
     def save(findings: Findings) -> None:
-        if os.getpid() == own_process:  # the program may fork
-            status = 3 if findings.harness_errors else int(not findings.ok)
-            write_atomically(Path(report), f"{status}\n{findings}")
+        status = 3 if findings.harness_errors else int(not findings.ok)
+        file = "main" if os.getpid() == own_process else f"forked-{os.getpid()}"
+        write_atomically(Path(folder, file), f"{status}\n{findings}")
 
-    with auditing(verify == "1", save) as findings:
-        try:
-            save(findings)
-            return _run(name, args, is_module == "1")
-        finally:
-            save(findings)
+    # The audit lasts until the process exits, since the program's threads may outlive its script.
+    stack = ExitStack()
+    findings = stack.enter_context(auditing(verify == "1", save))
+    atexit.register(stack.close)
+    stack.callback(save, findings)
+    save(findings)
+    return _run(name, args, is_module == "1")
 
 
 def _run(name: str, args: Sequence[str], is_module: bool) -> int:

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 import numpy
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from vmap_conformance._torch.compiler import compiles
 from vmap_conformance._torch.hooks import DerivativeCall, TransformCall, VmapCall
 from vmap_conformance._torch.pytree import tensors_in
-from vmap_conformance.api.auditing.surrogates import has_a_surrogate_gradient
+from vmap_conformance.api.auditing.surrogates import is_surrogate
 from vmap_conformance.checks.case import Case, Promise, Trial
 from vmap_conformance.checks.derivative_cases import MAX_WHOLE_EXAMPLE, is_small
 from vmap_conformance.checks.layout import Layout
@@ -27,12 +27,13 @@ from vmap_conformance.ops.captured_state import CapturedState
 from vmap_conformance.ops.op import Op
 from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.seeding import generator_from
-from vmap_conformance.ops.tensors import is_hermitian, is_inexact
+from vmap_conformance.ops.tensors import identical, is_hermitian, is_inexact
 from vmap_conformance.ops.user import USERS_TRAITS
 from vmap_conformance.runner.evaluator import Evaluator
 from vmap_conformance.runner.excerpt import is_large, with_excerpt
 from vmap_conformance.samples.crash_reporter import CrashReporter
 from vmap_conformance.samples.differentiable import for_derivatives
+from vmap_conformance.samples.own_calls import each_by_itself, own_calls
 from vmap_conformance.samples.sample import Sample
 from vmap_conformance.samples.template import Template, Tensors
 from vmap_conformance.transforms import forms
@@ -50,6 +51,7 @@ class RecordedCall:
         self._positions = [i for i, leaf in enumerate(call.leaves) if isinstance(leaf, Tensor)]
         self._tensors = tuple(call.leaves[i].detach() for i in self._positions)
         self._out_dims: list[int] = []
+        self._written: list[int] = []  # batched arguments that the function changes in place
         self.lanes = _some_lanes(call.size, seed) if isinstance(call, VmapCall) else []
 
     @property
@@ -66,6 +68,11 @@ class RecordedCall:
             output = self._call.call_on(forms.replaced(self._call.leaves, self._positions, copies))
         if isinstance(self._call, VmapCall):
             self._out_dims = [dim or 0 for dim in self._call.out_dims_of(output)]
+            changes = enumerate(zip(copies, self._first_lane, self._in_dims))
+            self._written = [
+                i for i, (a, b, dim) in changes if dim is not None and not identical(a, b)
+            ]
+            self._out_dims += [0] * len(self._written)
 
     def run_plainly(self) -> Tensors:
         return self._function(*(x.clone() for x in self._first_lane))
@@ -92,10 +99,10 @@ class RecordedCall:
         random.seed(0)  # torch's generator is seeded by the trial
         numpy.random.seed(0)
         leaves = forms.replaced(self._call.leaves, self._positions, tensors)
-        return tuple(tensors_in(self._call.call_on(leaves)))
+        return (*tensors_in(self._call.call_on(leaves)), *(tensors[i] for i in self._written))
 
-    def _sample(self, fn: Fn, lanes: Sequence[Tensors], traits: Trait = Trait.NONE) -> Sample:
-        traits |= USERS_TRAITS | (Trait.COMPILES if compiles(self.run_plainly) else Trait.NONE)
+    def _sample(self, fn: Fn, lanes: Sequence[Tensors]) -> Sample:
+        traits = USERS_TRAITS | (Trait.COMPILES if compiles(self.run_plainly) else Trait.NONE)
         name = getattr(self._call.func, "__name__", "function")
         op = Op(name, fn, lambda _: (), device=str(lanes[0][0].device), traits=traits)
         template, _ = Template.split(lanes[0], {})
@@ -148,19 +155,37 @@ class RecordedCall:
             """A symmetric input stays so, as `cholesky` needs."""
             return self._function(*((x + x.mH) / 2 if s else x for x, s in zip(xs, symmetric)))
 
-        is_made_up = has_a_surrogate_gradient(self._function, self._tensors)
-        traits = Trait.OWN_DERIVATIVE if is_made_up else Trait.NONE
-        sample = for_derivatives(self._sample(function, [self._tensors], traits))
+        sample = for_derivatives(self._sample(function, [self._tensors]))
         if sample is None:
             yield replace(no_verdict("no-output"), detail="no output depends on the inputs")
             return
-        is_whole = is_small(sample, sample.wrt, MAX_WHOLE_EXAMPLE)
-        case = Case(sample, wrt=sample.wrt, projected=not is_whole)
-        with Evaluator(sample.op).trying("jvp" if call.kind == "jvp" else "vjp") as try_case:
-            ruling = try_case(case)[1]
-            yield ruling
-            if ruling.excused & SPOILERS:
-                yield from (try_case(other)[1] for other in islice(closer_looks(case), 2))
+        check = "jvp" if call.kind == "jvp" else "vjp"
+        true_slopes = [each for each in own_calls(sample) if not is_surrogate(each)]
+        if len(true_slopes) == len(own_calls(sample)):
+            yield from _derivative_rulings(check, sample, needs_differences=bool(true_slopes))
+            return
+        # Finite differences cannot judge the whole, but they can judge the other calls alone.
+        op = replace(sample.op, traits=sample.op.traits | Trait.OWN_DERIVATIVE)
+        yield from _derivative_rulings(check, replace(sample, op=op))
+        for alone in each_by_itself(sample, true_slopes):
+            yield from _derivative_rulings(check, alone)
+
+
+def _derivative_rulings(
+    check: str, sample: Sample, needs_differences: bool = False
+) -> Iterator[Ruling]:
+    """Plain autograd runs a user's own backward too, so its agreement alone proves nothing."""
+    case = Case(
+        sample, wrt=sample.wrt, projected=not is_small(sample, sample.wrt, MAX_WHOLE_EXAMPLE)
+    )
+    with Evaluator(sample.op).trying(check) as try_case:
+        for each in chain([case], islice(closer_looks(case), 2)):
+            ruling = try_case(each)[1]
+            doubts = ruling.excused & SPOILERS
+            is_proven = not (needs_differences and doubts and ruling.status.works)
+            yield ruling if is_proven else no_verdict(*doubts)
+            if not doubts:
+                break
 
 
 def _some_lanes(size: int, seed: int) -> list[int]:

@@ -108,7 +108,8 @@ def _blamed(text: str, traced: RecordedCall, recorded: RecordedCall) -> Iterator
         trace.around(traced.run_transform)()
     if found := isolate_first_faulty(trace.calls, Context(), _is_wrong):
         text += f"\nwhere   {found.call.place}"
-        known += known_remedies(found.call.place, found.ruling, [found.check])
+        checks = found.check, found.check.replace("jvp", "jacfwd")  # the Jacobians are recorded
+        known += known_remedies(found.call.place, found.ruling, checks)
         yield text
     with batch_rules.enabled():
         known[:0] = [RULES_REPAIR_IT] * (not any(_summed_up(recorded.rulings(), "")))
