@@ -32,6 +32,8 @@ class Demands:
     def objection(self, check: str, status: Status, is_made_up: bool, cause: Cause) -> str:
         """Why a fault fails the report; empty if it does not."""
         if not cause.is_torchs:
+            if cause.place:
+                return f"there is also a fault in your own code: {cause.place}"
             return "the fault is in your own code, or could not be traced to torch"
         if cause.findings and set(cause.findings) <= set(self.known):
             return ""
@@ -83,7 +85,7 @@ def grade(
         result.detail,
         str(explanation) + (printable(f"\n  fails   {objection}") if objection else ""),
         explanation.script,
-        cause.is_torchs or not LIMITATIONS.isdisjoint(result.reason.split()),
+        cause.is_torchs if result.status.is_fault else result.reason in LIMITATIONS,
         fails=is_slow or bool(objection),
         is_conclusive=has_outputs and tally.compared_the_example,
         excused=result.excused,

@@ -215,6 +215,8 @@ class _Builder:
         self._returns_flat_tuple = False
 
     def _move_along_directions(self) -> None:
+        if self._case.sample.has_sparse_gradients:
+            self._wrap(Step.shared(forms.with_dense_gradients, argnums=self._argnums))
         directions = {}
         for i, x in zip(self._argnums, self._varied):
             parts = (2,) if x.dtype.is_complex else ()

@@ -26,6 +26,7 @@ _ONCE = UNRECORDED + "once_differentiable"
 class Cause(NamedTuple):
     is_torchs: bool = False
     findings: tuple[str, ...] = ()  # their ids, if it is torch's
+    place: str = ""  # of the user's own fault, if one of torch's stands before it
 
     @property
     def is_of_torch_func(self) -> bool:
@@ -63,15 +64,18 @@ def cause_of(
     place = culprit.place
     if has_rules and ruling.status is Status.WRONG and case.wrt and not culprit.isolated:
         place = Place()  # a hook acts on the call after it, which is right by itself
-    causes = [_of_call(evaluator, checks, case, ruling, place, has_rules)]
-    if causes[0].is_torchs and (has_rules or thorough):
-        causes += [
-            _of_call(each.evaluator, [each.check], each.case, each.ruling, each.call.place, True)
-            for each in _other_faulty_calls(evaluator, check, case, ruling, thorough)
-        ]
-    if not all(cause.is_torchs for cause in causes):
-        return Cause()
-    return Cause(True, tuple(dict.fromkeys(id for cause in causes for id in cause.findings)))
+    cause = _of_call(evaluator, checks, case, ruling, place, has_rules)
+    if not (cause.is_torchs and (has_rules or thorough)):
+        return cause
+    findings = cause.findings
+    for each in _other_faulty_calls(evaluator, check, case, ruling, thorough):
+        other = _of_call(
+            each.evaluator, [each.check], each.case, each.ruling, each.call.place, True
+        )
+        if not other.is_torchs:
+            return Cause(place=str(each.call.place))
+        findings += other.findings
+    return Cause(True, tuple(dict.fromkeys(findings)))
 
 
 def _other_faulty_calls(

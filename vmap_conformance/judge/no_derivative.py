@@ -49,16 +49,20 @@ def _has_a_kink(sample: Sample, wrt: tuple[int, ...], lanes: int) -> bool:
 
     step = eps**0.25
 
-    def moved(lane: list[Tensor], which: Sequence[int], distance: float) -> list[Tensor]:
+    def moved(lane: list[Tensor], which: Sequence[int], by: float, turn: int = 0) -> list[Tensor]:
+        """The three turns give directions that add up to zero."""
+
         def move(x: Tensor) -> Tensor:
-            shares = torch.arange(1, x.numel() + 1).sin().view(x.shape).to(x)
-            return distance * min(largest(x) or 1.0, 1.0) * shares
+            angles = torch.arange(1, x.numel() + 1, dtype=torch.float64) + turn * 2 * torch.pi / 3
+            return by * min(largest(x) or 1.0, 1.0) * angles.sin().view(x.shape).to(x)
 
         return [x + move(x) if i in which else x for i, x in enumerate(lane)]
 
     def changes(lane: list[Tensor], which: Sequence[int], by: float) -> list[Tensor]:
-        behind, at, ahead = (_intermediates(fn, moved(lane, which, d)) for d in (-by, 0, by))
-        return [at.abs(), (ahead - behind).abs(), (ahead - 2 * at + behind).abs()]
+        """The size of each result, its slope and its bend. On one line, a median has no bend."""
+        at = _intermediates(fn, lane)
+        a, b, c = (_intermediates(fn, moved(lane, which, by, turn)) - at for turn in range(3))
+        return [at.abs(), a.abs() + b.abs() + c.abs(), (a + b + c).abs()]
 
     def is_rough(lane: list[Tensor], which: Sequence[int]) -> bool:
         """As the step shrinks, so does a slope, and a smooth bend shrinks with its square."""

@@ -169,7 +169,7 @@ class _Judgement:
         own = self._differences.estimate(actual, slack)
         estimate = self._with_rounding(own.plus(least), actual)
         about_zero = self._differences.about_zero
-        is_rough = own.error > slack.clamp(min=about_zero)
+        is_rough = own.error > torch.maximum(slack, self._differences.first.error + about_zero)
         undecided = self._undecided("not-smooth", own, want, _SMOOTH, is_rough)
         is_noisy = ~undecided & (estimate.error - own.error > about_zero)
         undecided |= self._undecided("ill-conditioned", estimate, want, 0.5, is_noisy)

@@ -1,5 +1,6 @@
 """Finds the inputs and outputs of a sample that autograd can differentiate."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -23,22 +24,25 @@ def for_derivatives(sample: Sample) -> Sample | None:
     if not _has_a_backward(sample, wrt):
         # One argument without a derivative must not cost the others their test.
         wrt = tuple(i for i in wrt if _has_a_backward(sample, (i,))) or wrt
-    outputs, _ = _tracked_outputs(sample, wrt)
+    outputs, inputs = _tracked_outputs(sample, wrt)
     if not outputs:
         return None
-    custom = passes_through_custom_op(outputs.values())
-    reduced = replace(sample, wrt=wrt, kept_outputs=tuple(outputs), uses_custom_op=custom)
+    reduced = replace(sample, wrt=wrt, kept_outputs=tuple(outputs))
+    reduced = replace(reduced, uses_custom_op=passes_through_custom_op(outputs.values()))
+    if Trait.USERS_OWN in sample.op.traits:
+        gradients = filter(torch.is_tensor, _backward(outputs, inputs)[0])
+        reduced = replace(reduced, has_sparse_gradients=any(g.is_sparse for g in gradients))
     return None if reduced.eager.fails else reduced
 
 
 def error_of_backward(sample: Sample, wrt: tuple[int, ...]) -> Exception | None:
-    return _backward_error(*_tracked_outputs(sample, wrt))
+    return _backward(*_tracked_outputs(sample, wrt))[1]
 
 
 def _has_a_backward(sample: Sample, wrt: tuple[int, ...]) -> bool:
     """A user's backward that raises by accident counts as one, so that a check shows it."""
     outputs, inputs = _tracked_outputs(sample, wrt)
-    if not outputs or (error := _backward_error(outputs, inputs)) is None:
+    if not outputs or (error := _backward(outputs, inputs)[1]) is None:
         return bool(outputs)
     is_refused = any(refusal.is_message(str(error)) for refusal in REFUSALS)
     return Trait.USERS_OWN in sample.op.traits and not is_refused
@@ -58,10 +62,11 @@ def _tracked_outputs(
     return {}, []
 
 
-def _backward_error(outputs: dict[int, Tensor], inputs: list[Tensor]) -> Exception | None:
+def _backward(
+    outputs: dict[int, Tensor], inputs: list[Tensor]
+) -> tuple[Sequence[Tensor], Exception | None]:
     try:
         total = sum(output.to_dense().real.sum() for output in outputs.values())
-        torch.autograd.grad(total, inputs, allow_unused=True)  # type: ignore[arg-type]
+        return torch.autograd.grad(total, inputs, allow_unused=True), None  # type: ignore[arg-type]
     except Exception as error:
-        return error
-    return None
+        return (), error

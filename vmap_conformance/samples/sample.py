@@ -93,6 +93,7 @@ class Sample:
     made_by: tuple[Generate, ...] = ()  # the mutations that led to it
     kept_outputs: tuple[int, ...] | None = None  # if set, return just these, as real tensors
     uses_custom_op: bool = False  # its backward comes, in part, from register_autograd
+    has_sparse_gradients: bool = False
     as_written: bool = False  # give it no copies, seeds or `randomness`, as a user's call does not
     in_place: bool = False  # let the op write to the tensors that it is given
 

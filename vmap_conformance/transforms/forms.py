@@ -202,6 +202,22 @@ def along(fn: Fn, directions: dict[int, Any], masks: dict[int, Any] | None = Non
     return run
 
 
+class DenseGradient(torch.autograd.Function):
+    """The identity, but it makes a sparse gradient dense, which a projection needs."""
+
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x.clone())
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, grad: grad.to_dense())
+    jvp = staticmethod(lambda ctx, tangent: tangent.clone())
+
+
+def with_dense_gradients(fn: Fn, argnums: Sequence[int]) -> Fn:
+    return lambda *args: fn(
+        *replaced(args, argnums, [DenseGradient.apply(args[i]) for i in argnums])
+    )
+
+
 def replaced(args: Sequence[Any], argnums: Sequence[int], values: Sequence[Any]) -> list[Any]:
     return [dict(zip(argnums, values)).get(i, x) for i, x in enumerate(args)]
 
