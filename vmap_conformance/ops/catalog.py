@@ -58,7 +58,7 @@ def import_users_module(name: str) -> Any:
         sys.path.insert(0, os.getcwd())
     try:
         return import_module(module_name(name))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"cannot import {name}: {one_line(error)}") from None
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from vmap_conformance.diagnose.location import (
     name_of,
     users_sites,
 )
+from vmap_conformance.errors import one_line
 
 _MAX_WATCHED = 8  # calls of one site, each with other shapes
 _ALWAYS_VERIFIED = 4  # calls of one site; after these, the 8th, the 16th and so on
@@ -136,11 +137,13 @@ class _Auditor:
         return output
 
     def _note_exposure(self, function: Any, args: Any, kwargs: Any, raised: bool) -> None:
-        with suppress(Exception):  # an odd argument must not end the program
+        try:
             name = name_of(function)
             faults = possible_faults(name, args, kwargs, raised, are_rules_on())
             if faults and not is_made_by_a_transform(frames_below()):
                 self.findings.add_exposure(name, _call_site(), faults, are_rules_on())
+        except Exception as error:  # a bug of ours must not end the program
+            self.findings.harness_errors.setdefault(_call_site(), one_line(error))
 
 
 def _origin(call: TransformCall) -> Hashable:

@@ -87,6 +87,9 @@ class Findings:
             lines += [f"      {cause.advice}" for cause in self._causes[op]]
         if self.verified is not None:
             lines += ["", *self._verification()]
+        if self.harness_errors:
+            lines += ["", "The audit itself failed, which is a bug of vmap-conformance:"]
+            lines += _by_site(self.harness_errors)
         return printable("\n".join(lines))
 
     def _verification(self) -> list[str]:
@@ -95,13 +98,9 @@ class Findings:
         )
         calls = plural(self.verified or 0, "call")
         lines = [f"Recomputed {calls}: {verdict if self.verified else 'none compared.'}"]
-        sections = {
-            "": self.disagreements,
-            "NOT VERIFIED:": self.unverified,
-            "The audit itself failed, which is a bug of vmap-conformance:": self.harness_errors,
-        }
-        for title, texts in sections.items():
-            lines += [title] * bool(title and texts)
-            for site, text in texts.items():
-                lines.append(f"  {site}: {textwrap.indent(text, ' ' * 6).lstrip()}")
-        return lines
+        lines += _by_site(self.disagreements)
+        return [*lines, *["NOT VERIFIED:"] * bool(self.unverified), *_by_site(self.unverified)]
+
+
+def _by_site(texts: Mapping[str, str]) -> list[str]:
+    return [f"  {site}: {textwrap.indent(text, ' ' * 6).lstrip()}" for site, text in texts.items()]
