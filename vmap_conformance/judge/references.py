@@ -20,6 +20,8 @@ from vmap_conformance.transforms.stopped import holding_constants
 
 Loops = dict[Hashable, Answer]  # the plain references of one sample, by `Trial.loop_key`
 
+_MAX_ROWS = 150
+
 
 class References:
     def __init__(self, trial: Trial, loops: Loops | None = None) -> None:
@@ -54,6 +56,18 @@ class References:
             return partial(form, jvp=forms.forward_ad_jvp) if "jvp" in form.keywords else form
 
         return ask_reference(self._trial, [*map(forward, self._trial.reference_forms())])
+
+    @cached_property
+    def by_reverse_mode(self) -> Answer:
+        """The same, with a batch of tangents taken by reverse mode."""
+        # Two backward passes are cheaper than one for each output, but rest on a further formula.
+        rows = sum(output.numel() for output in self._trial.case.sample.eager.outputs)
+        jvp = forms.reverse_jvp if rows <= _MAX_ROWS else torch.autograd.functional.jvp
+        layers = [
+            partial(form, jvp=jvp) if "jvp" in form.keywords else form
+            for form in self._trial.reference_forms()
+        ]
+        return ask_reference(self._trial, layers)
 
     @cached_property
     def on_zeros(self) -> Answer:

@@ -86,6 +86,9 @@ class Rounding:
         # A kernel may leave this much of its largest numbers where the reference has a zero.
         residue = least_error(self._trial.precision) * self._largest_with_outputs
         bound = residue + self._worst_case.up_to(needed - residue)
+        if self._trial.precision is torch.float16 and (needed > bound).any():
+            # Its range is so short that ordinary functions overflow, and then go on with a 0.
+            bound = bound + (torch.inf if self._eager[-1].overflows_inside else 0)
         observed = self._observed.up_to(needed.where(needed <= bound, 0))
         error = torch.minimum(observed, bound).maximum(last_bits)
         if self._trial.case.sample.derivation == Change.TIES:  # the question is which index wins
@@ -177,16 +180,22 @@ class _Side:
         lost = ~self.run.values.isfinite()
         if not lost.any() or self.twin is None:
             return torch.zeros_like(lost)
+        return lost & self.twin.values.isfinite() & self.overflows_inside
+
+    @cached_property
+    def overflows_inside(self) -> bool:
+        """Whether some kernel makes a NaN or an infinity of finite numbers."""
         overflows = []
 
         def note(kernel: str, operands: list[Tensor], result: Tensor) -> None:
-            # A Python number is the formula's own, so a NaN that it brings in is no overflow.
+            # A Python number is the formula's own, so a NaN or a mask that it brings in is none.
             is_made_here = all(map(is_finite, operands)) and not is_finite(result)
-            overflows.append(is_made_here and (len(operands) > 1 or bool(result.isinf().any())))
+            if is_made_here and "fill" not in kernel:
+                overflows.append(len(operands) > 1 or bool(result.isinf().any()))
 
         with KernelResults(note):
             self._ask()
-        return lost & self.twin.values.isfinite() & any(overflows)
+        return any(overflows)
 
 
 def _moves(runs: Iterable[_Run], worst_case: bool) -> Iterator[Tensor]:

@@ -49,7 +49,7 @@ class _Judgement:
     def ruling(self) -> Ruling:
         if dispute := self._against_reference():
             if self._is_settled_by_a_projection():
-                return no_verdict("reference-is-wrong")
+                return Ruling(Status.PASS, compared=True, excused=frozenset(["reference-is-wrong"]))
             concur = self._confirmed_by_differences(dispute.estimate)[dispute.open].any()
             ruling = wrong_by_reference(dispute, differences_concur=bool(concur))
         elif (dispute := self._against_differences()) and self._differences:
@@ -124,10 +124,13 @@ class _Judgement:
     def _error_of_reference(self, reference: Estimate, actual: Tensor) -> Tensor:
         """Its distance from a better oracle that contradicts it, or is far nearer to `actual`."""
         error, better = torch.zeros_like(actual), []
-        if (wide := self._rounding.reference_in_float64) is not None:
-            better.append(Estimate(wide, error + torch.inf))
-        if self._differences and not self.references.runs_users_backward:
-            better.append(self._differences.estimate(reference.value, reference.error))
+        others = [self._rounding.reference_in_float64]
+        if self.trial.order and not self.references.runs_users_backward:
+            if self._differences:
+                better.append(self._differences.estimate(reference.value, reference.error))
+            elif self.trial.projection and self.trial.modes == ("forward",):
+                others.append(self.references.by_reverse_mode.entries_like(actual))
+        better += [Estimate(each, error + torch.inf) for each in others if each is not None]
         for other in better:
             distance = gap(reference.value, other.value)
             scale = distance.where(distance.isfinite(), other.value.abs().nan_to_num(0, 0, 0))
