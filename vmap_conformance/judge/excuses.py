@@ -89,6 +89,8 @@ def _overflows_in_its_own_lane(dispute: Dispute) -> Tensor | bool:
     # A rule may avoid an overflow at the largest float, which a kernel can also hide inside.
     want = dispute.estimate.value
     reach = min(abs(special.value), float(want[own].abs().nan_to_num(torch.inf).max()))
+    if Trait.NEEDS_GENERIC_VALUES in dispute.sample.op.traits:
+        reach = abs(special.value)  # a factorisation loses its small singular values to it
     is_drowned = gap(dispute.got, want) <= torch.finfo(dispute.trial.precision).eps * reach
     return own & (lost_in_loop | is_drowned)
 

@@ -30,6 +30,7 @@ _EPS = torch.finfo(torch.float64).eps
 _RERUNS = 24
 # A distance from float64 is exact, and noise is larger than real rounding. So half of each will do.
 _SHARE = 0.5
+_LARGEST_UNMASKED = 1e3  # a larger output may be a mask, which must loosen nothing
 _JUMP = 0.05  # of an entry
 
 
@@ -79,9 +80,11 @@ class Rounding:
 
     def measured(self, needed: Tensor) -> Tensor:
         """The error beyond `least`. It is measured only until it reaches what is `needed`."""
-        # A derivative's entries are sums of the same terms, so even a zero has their last bits.
-        size = self._largest.clamp(min=min(1.0, self._trial.case.output_scale))
-        last_bits = _EPS * size * (self._trial.order > 0)
+        # Entries are often sums of the same terms, so even a zero has the last bits of the others.
+        if self._trial.order:
+            last_bits = _EPS * self._largest.clamp(min=min(1.0, self._trial.case.output_scale))
+        else:
+            last_bits = _EPS * self._largest.clamp(max=_LARGEST_UNMASKED)
         needed = needed.where(needed > last_bits, 0)
         # A kernel may leave this much of its largest numbers where the reference has a zero.
         residue = least_error(self._trial.precision) * self._largest_with_outputs
