@@ -179,7 +179,20 @@ def _has_large_partial_products(i1: Tensor, i2: Tensor, i3: Tensor, *_: Any) -> 
     return size > 256 * LARGE or (size > 16 * LARGE and trains_much_that_is_shared(i1, i2, i3))
 
 
-@decomposes("aten::_trilinear", loops_when=_has_large_partial_products)
+def _may_overflow(*factors: Tensor) -> bool:
+    """`einsum` multiplies in another order than the kernel. An accelerator is not made to wait."""
+
+    def is_moderate(x: Tensor) -> bool:
+        return internals.holds(lambda: x.abs() < torch.finfo(x.dtype).max ** 0.5)
+
+    floats = [x for x in factors if x.is_cpu and x.is_floating_point()]
+    return internals.can_read_values() and not all(map(is_moderate, floats))
+
+
+@decomposes(
+    "aten::_trilinear",
+    loops_when=lambda *args: _has_large_partial_products(*args) or _may_overflow(*args[:3]),
+)
 def trilinear(i1: Tensor, i2: Tensor, i3: Tensor, *dims: Any) -> Tensor:
     *missing, summed, _ = dims
     rank = i1.dim() + len(missing[0])

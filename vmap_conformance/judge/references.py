@@ -70,6 +70,17 @@ class References:
         return ask_reference(self._trial, layers)
 
     @cached_property
+    def beside_zeros(self) -> Answer:
+        """The same, with each zero made a tiny number. Formulas are often wrong only at a zero."""
+
+        def moved(x: torch.Tensor) -> torch.Tensor:
+            return x.where(x != 0, torch.finfo(x.dtype).smallest_normal ** 0.25)
+
+        inputs, wrt = self._trial.inputs, self._trial.case.wrt
+        beside = forms.replaced(inputs, wrt, [moved(inputs[i]) for i in wrt])
+        return ask_reference(self._trial, inputs=beside)
+
+    @cached_property
     def on_zeros(self) -> Answer:
         return ask_reference(self._trial, inputs=[*map(torch.zeros_like, self._trial.inputs)])
 

@@ -28,6 +28,7 @@ from vmap_conformance.samples.sample import Change
 
 _EPS = torch.finfo(torch.float64).eps
 _RERUNS = 24
+_LARGE = 100_000  # elements of a sample that gets fewer, since each takes seconds
 # A distance from float64 is exact, and noise is larger than real rounding. So half of each will do.
 _SHARE = 0.5
 _LARGEST_UNMASKED = 1e3  # a larger output may be a mask, which must loosen nothing
@@ -226,7 +227,7 @@ def _noisy_moves(run: _Run, worst_case: bool) -> Iterator[Tensor]:
             answer = run.ask(run.inputs)
         return answer.entries_like(run.values)
 
-    for seed in range(_RERUNS):
+    for seed in range(_RERUNS if run.trial.case.sample.size < _LARGE else _RERUNS // 6):
         base = under_an_idle_mode() if seed % 2 and not run.trial.compiles else None
         moved = rerun(seed, nullcontext if base is None else Noise.in_kernels)
         base = run.values if base is None else base

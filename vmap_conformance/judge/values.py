@@ -126,6 +126,8 @@ class _Judgement:
         error, better = torch.zeros_like(actual), []
         others = [self._rounding.reference_in_float64]
         if self.trial.order and not self.references.runs_users_backward:
+            if self.trial.order > 1 or self.trial.projection:  # else a subgradient is in question
+                others.append(self.references.beside_zeros.entries_like(actual))
             if self._differences:
                 better.append(self._differences.estimate(reference.value, reference.error))
             elif self.trial.projection and self.trial.modes == ("forward",):
@@ -165,10 +167,8 @@ class _Judgement:
             return None
         want, actual = self._differences.usual.answer.value, entries(self.got.value)
         least = slack = self._rounding.least(want)
-        if self.trial.precision is not self._differences.precision:
-            # Rounding is then the likelier cause of a difference, and the cheaper to measure.
-            first = Estimate(self._differences.usual.value, least)
-            slack = self._with_rounding(first, actual).error
+        if self._differences.first.plus(least).contradicts(actual).any():
+            slack = least + self._rounding.distance_from_float64  # one run may explain it all
         own = self._differences.estimate(actual, slack)
         estimate = self._with_rounding(own.plus(least), actual)
         about_zero = self._differences.about_zero
