@@ -106,7 +106,9 @@ def test_correct_functions_are_ok(fn, args):
         fn = lambda a: torch.linalg.cholesky((a + a.T) / 2)  # noqa: E731
     report = check(fn, args)
     assert all(entry.is_torch_limitation and entry.known for entry in report.failures), report
-    assert {entry.check for entry in report.failures} <= {"grad_jvp_grad"}, report
+    # Torch's third derivatives of this loss disagree with each other in the tenth digit.
+    inexact = {"grad_jvp_grad", "jvp_jvp_jvp"} if fn is F.binary_cross_entropy else set()
+    assert {entry.check for entry in report.failures} <= inexact, report
 
 
 def test_a_module_is_checked_per_sample_and_as_an_ensemble_and_left_as_it_was():
