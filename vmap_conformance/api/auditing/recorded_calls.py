@@ -182,8 +182,12 @@ def _derivative_rulings(
         for each in chain([case], islice(closer_looks(case), 2)):
             ruling = try_case(each)[1]
             doubts = ruling.excused & SPOILERS
-            is_proven = not (needs_differences and doubts and ruling.status.works)
-            yield ruling if is_proven else no_verdict(*doubts)
+            if not (needs_differences and ruling.status.works):
+                yield ruling
+            elif doubts:
+                yield no_verdict(*doubts)
+            elif not each.focus:  # a part of the input can show a fault, but not its absence
+                yield ruling
             if not doubts:
                 break
 
