@@ -284,7 +284,7 @@ def test_what_torch_cannot_batch_runs_apart_with_one_warning(fn, nest):
     lines, first = inspect.getsourcelines(fn)
     assert warning.filename == __file__
     assert first <= warning.lineno < first + len(lines)
-    assert f"test_control_flow.py:{warning.lineno}" in str(warning.message)
+    assert f"{__file__}:{warning.lineno}" in str(warning.message)
 
 
 @pytest.mark.filterwarnings("ignore:batch_rules.vmap")
