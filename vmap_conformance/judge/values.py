@@ -167,7 +167,8 @@ class _Judgement:
             return None
         want, actual = self._differences.usual.answer.value, entries(self.got.value)
         least = slack = self._rounding.least(want)
-        if self._differences.first.plus(least).contradicts(actual).any():
+        differs = self._differences.first.plus(least).contradicts(actual).any()
+        if differs and self._differences.in_float64:  # else float64 is another function
             slack = least + self._rounding.distance_from_float64  # one run may explain it all
         own = self._differences.estimate(actual, slack)
         estimate = self._with_rounding(own.plus(least), actual)
