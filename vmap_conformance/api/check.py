@@ -164,11 +164,8 @@ def _selected(names: Names) -> list[str]:
 
 
 def _finding_ids(known: Names) -> set[str]:
-    ids, on_record = (
-        set(filter(None, map(str.strip, _joined(known).split(",")))),
-        known_issues().by_id,
-    )
-    for id in ids - on_record.keys():
+    ids = set(filter(None, map(str.strip, _joined(known).split(","))))
+    for id in ids - known_issues().by_id.keys():
         if not id.startswith(UNRECORDED):
             raise unknown("finding", id, known_issues().findings)
     return ids

@@ -112,7 +112,8 @@ def _blamed(text: str, traced: RecordedCall, recorded: RecordedCall) -> Iterator
         known += known_remedies(found.call.place, found.ruling, checks)
         yield text
     with batch_rules.enabled():
-        known[:0] = [RULES_REPAIR_IT] * (not any(_summed_up(recorded.rulings(), "")))
+        if not any(_summed_up(recorded.rulings(), "")):
+            known.insert(0, RULES_REPAIR_IT)
     yield "\nremedy  ".join([text, *known])
 
 
