@@ -1,4 +1,4 @@
-"""The manual's examples run."""
+"""The manual's examples run, and its links resolve."""
 
 import re
 from pathlib import Path
@@ -7,26 +7,62 @@ import pytest
 
 from vmap_conformance.judge.excuses import REASONS
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+README = ROOT / "README.md"
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def prose(page):
+    text = page.read_text(encoding="utf-8")
+    return re.sub(r"^```.*?^```", "", text, flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """Those that GitHub makes of the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "page", sorted([*ROOT.glob("*.md"), *DOCS.glob("*.md")]), ids=lambda page: page.name
+)
+def test_relative_links_resolve(page):
+    def resolves(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\(([^\s)]+)\)", re.sub(r"`[^`]*`", "", prose(page)))
+    assert [link for link in links if "://" not in link and not resolves(link)] == []
+
+
+def test_the_readmes_fault_prints_what_its_comments_show(shell):
+    fault, repair = blocks(README, "python")
+    assert re.findall(r"^(?:import|from) (\w+)", fault, re.MULTILINE) == ["torch"]
+    shown = re.findall(r"print\(.*\)  # (.*)", fault + repair)
+    right, wrong, repaired = shown
+    assert wrong != right == repaired
+    done = shell.python("-c", fault + repair)
+    assert done.stdout.splitlines() == shown, done.stderr
+
+
 def test_every_excuse_is_listed_with_its_reason():
-    page = (DOCS / "judging.md").read_text()
+    page = (DOCS / "verdicts.md").read_text()
     assert [code for code, why in REASONS.items() if f"| `{code}` | {why} |" not in page] == []
 
 
 def test_ci_runs_the_readmes_test_command():
-    (command,) = [block for block in blocks(DOCS.parent / "README.md", "sh") if "tox" in block]
-    assert f"\n{command.strip()} || exit\n" in (DOCS.parent / ".ci" / "run").read_text()
+    (command,) = [block for block in blocks(README, "sh") if "tox" in block]
+    assert f"\n{command.strip()} || exit\n" in (ROOT / ".ci" / "run").read_text()
 
 
-@pytest.mark.parametrize("page", ["own-ops.md", "batch-rules.md"])
+@pytest.mark.parametrize("page", ["is-it-safe.md", "own-ops.md", "batch-rules.md"])
 def test_how_to(shell, page):
-    """That of models.md needs transformers, so tests/models follows it."""
+    """That of training.md needs transformers, so tests/models follows it."""
     follow_how_to(shell, page)
 
 
