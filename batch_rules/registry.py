@@ -1,7 +1,7 @@
 """Declaring a rule for an aten overload.
 
 A rule is a plain function with the overload's parameters. It is always called with all of them,
-by position. The four decorators differ in what it sees; docs/batch-rules.md has the table.
+by position. The four decorators differ in what it sees; docs/architecture.md has the table.
 """
 
 import inspect

@@ -16,4 +16,4 @@ def test_a_new_index_agrees_with_the_shipped_one(shell):
     made = NameIndex.from_json((shell.folder / "names.json").read_text())
     assert "aten::col2im" in made.ops["nn.functional.unfold"].backward
     is_current = made == shipped_index()
-    assert is_current, "run `vmap-conformance index`, as docs/lookup.md describes"
+    assert is_current, "run `vmap-conformance index`, as docs/architecture.md describes"

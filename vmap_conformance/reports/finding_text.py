@@ -13,7 +13,7 @@ _INTRODUCTION = """\
 # Findings
 
 Written by `vmap-conformance findings` from `vmap_conformance/knowledge/findings.toml`. Edit that
-file, as [lookup.md](lookup.md#editing-the-findings) describes.
+file, as [architecture.md](architecture.md#add-a-finding) describes.
 
 {headline}
 

@@ -1,4 +1,4 @@
-"""Reads and renders one expect file. The format is described in docs/expect-files.md."""
+"""Reads and renders one expect file. The format is described in docs/sweep.md."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

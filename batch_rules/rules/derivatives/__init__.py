@@ -1,1 +1,1 @@
-"""Repairs of derivative formulas. docs/derivative-rules.md says when each is active."""
+"""Repairs of derivative formulas. docs/batch-rules.md lists them."""
