@@ -150,3 +150,10 @@ def test_the_committed_tables_are_current(cli, name, form):
     table = cli("table", "--expected", ROOT / "expected", *options)[1]
     is_current = (ROOT / "docs" / name).read_text(encoding="utf-8") == table
     assert is_current, "run `tox -e docs`"
+
+
+def test_newest_names_the_last_release(cli):
+    named = cli("table", *ALONE, "--target", "torch-2.14")
+    assert "torch-2.14/cpu-float64" in named[1]
+    assert cli("table", *ALONE, "--target", "newest") == named
+    assert cli("table", *ALONE, "--target", "newest/cpu-float64*") == named

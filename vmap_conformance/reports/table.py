@@ -121,13 +121,14 @@ def _select_targets(store: Store, patterns: str | None) -> list[Target]:
     if not recorded:
         raise UsageError(f"{store.folder} holds no expect files; `update` writes them")
     names = [str(target) for target in recorded]
-    if patterns is not None:
-        # A release alone stands for all its targets.
-        patterns = ",".join(
-            f"{p}/*" if any(fnmatchcase(name, f"{p}/*") for name in names) else p
-            for p in patterns.split(",")
-        )
-    chosen = select("target", patterns, names)
+
+    def spelled_out(pattern: str) -> str:
+        """`newest` stands for that release, and a release alone for all its targets."""
+        pattern = re.sub(r"^\s*newest\b", f"torch-{recorded[-1].torch}", pattern)
+        is_a_release = any(fnmatchcase(name, f"{pattern}/*") for name in names)
+        return f"{pattern}/*" if is_a_release else pattern
+
+    chosen = select("target", patterns and ",".join(map(spelled_out, patterns.split(","))), names)
     return [target for target in recorded if str(target) in chosen]
 
 
