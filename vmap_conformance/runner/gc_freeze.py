@@ -1,5 +1,6 @@
 """Keeps the garbage collector away from torch's million lasting objects."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Iterator
@@ -19,7 +20,8 @@ def loading_for_good() -> Iterator[None]:
             gc.enable()
 
 
-def thaw() -> None:
+@atexit.register
+def _thaw() -> None:
     """Exiting is faster with the objects left frozen, but triton would report them as leaked."""
     if "triton" in sys.modules:
         gc.unfreeze()

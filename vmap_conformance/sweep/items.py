@@ -19,7 +19,7 @@ from vmap_conformance.results.result import Key, Verdicts
 from vmap_conformance.results.run_header import Plan, parse_shard
 from vmap_conformance.results.store import Store
 from vmap_conformance.results.target import Target
-from vmap_conformance.runner.gc_freeze import loading_for_good, thaw
+from vmap_conformance.runner.gc_freeze import loading_for_good
 from vmap_conformance.runner.lifetime import die_with_parent
 from vmap_conformance.sweep import costs, worker_input
 from vmap_conformance.sweep.stash import MESSAGE, controller_of, options_of
@@ -51,7 +51,6 @@ class SuiteCollector(pytest.Collector):
     def _tests(self) -> Iterator["ConformanceTest"]:
         options, self.done = options_of(self.config), self._already_done()
         own_ops, self.targets = self.suite.ops, options.targets()
-        self.config.add_cleanup(thaw)
         loaded_before = set(sys.modules)
         with loading_for_good():
             session = Session(options, None if own_ops is None else lambda: own_ops)
