@@ -37,6 +37,9 @@ class Case:
     focus: Focus | None = None
     special: Special | None = None
     strides: str | None = None  # of each lane
+    # Its sample is at an end of its dtype's range. There a finite difference may span many jumps,
+    # so it can show that plain autograd is wrong, but convicts no transform.
+    is_rescaled: bool = False
 
     def __str__(self) -> str:
         parts = [f"{self.sample.call_text} ({self.sample.label})", *map(str, self.layouts)]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from itertools import chain
 
 import torch
@@ -11,7 +10,6 @@ from vmap_conformance.checks.case import Case
 from vmap_conformance.checks.derivative_cases import is_small
 from vmap_conformance.checks.layout_choice import place, subsets
 from vmap_conformance.checks.stack import Stack
-from vmap_conformance.ops.quirks import Trait
 from vmap_conformance.ops.tensors import is_finite
 from vmap_conformance.samples.mutations import half
 from vmap_conformance.samples.mutations.table import MUTATIONS, Tier
@@ -32,10 +30,8 @@ def scaled_cases(stack: Stack, pool: Pool) -> Iterator[Case]:
         if stack.levels:
             yield from _batched(sample, pool, sample.wrt if stack.modes else ())
         else:
-            # Plain autograd is the oracle: at this scale, a finite difference may span many jumps.
-            op = replace(sample.op, traits=sample.op.traits | Trait.OWN_DERIVATIVE)
             is_whole = is_small(sample, sample.wrt)
-            yield Case(replace(sample, op=op), wrt=sample.wrt, projected=not is_whole)
+            yield Case(sample, wrt=sample.wrt, projected=not is_whole, is_rescaled=True)
 
 
 def mixed_cases(pool: Pool) -> Iterator[Case]:

@@ -57,9 +57,11 @@ class MeasuredError:
         self._made = 0
         self._error = torch.zeros((), dtype=torch.float64)
 
-    def up_to(self, needed: Tensor, at_most: float = torch.inf) -> Tensor:
+    def up_to(self, needed: Tensor, at_most: float = torch.inf, may_give_up: bool = True) -> Tensor:
         """`at_most` limits the number of measurements, earlier ones included."""
-        while (short := self._error < needed).any() and not self._is_hopeless(needed[short]):
+        while (short := self._error < needed).any():
+            if may_give_up and self._is_hopeless(needed[short]):
+                break
             if self._made >= at_most or (measured := next(self._pending, None)) is None:
                 break
             self._made += 1

@@ -86,6 +86,11 @@ class References:
 
     @property
     def wants_differences(self) -> bool:
+        """Whether they judge the transform."""
+        return self._has_a_true_derivative and not self._trial.case.is_rescaled
+
+    @property
+    def _has_a_true_derivative(self) -> bool:
         has_own = Trait.OWN_DERIVATIVE in self._trial.case.sample.op.traits
         return self._trial.promise is Promise.DERIVATIVE and not has_own
 
@@ -108,7 +113,10 @@ class References:
 
         `no_grad` stops reverse mode only. None if the op raises beside its input.
         """
-        if not self.wants_differences:
+        return self.differences_at_any_scale(reverse_mode) if self.wants_differences else None
+
+    def differences_at_any_scale(self, reverse_mode: bool) -> FiniteDifferences | None:
+        if not self._has_a_true_derivative:
             return None
         no_grad = reverse_mode if self.stops_gradients else None
         if no_grad not in self._differences:

@@ -59,7 +59,7 @@ class Rounding:
 
     @cached_property
     def _observed(self) -> MeasuredError:
-        return MeasuredError(map(self._pooled, self._observations()))
+        return MeasuredError(map(self.pooled, self._observations()))
 
     @cached_property
     def _worst_case(self) -> MeasuredError:
@@ -76,7 +76,7 @@ class Rounding:
         underflow = rtol * torch.finfo(precision).smallest_normal
         atol = underflow if op.atol is None else op.atol / MARGIN
         noise = op.backward_noise / MARGIN if self._trial.order else 0
-        return rtol * self._pooled(sizes(want)) + atol + noise
+        return rtol * self.pooled(sizes(want)) + atol + noise
 
     def _least_relative_errors(self) -> Tensor | float:
         """A coarser step inside the function loosens nothing, if what it loses can be measured."""
@@ -117,11 +117,12 @@ class Rounding:
     def across_kinks(self, needed: Tensor, reruns: float = torch.inf) -> Tensor:
         """How far the result moves when the inputs may fall on either side of a kink.
 
-        Where it jumps, a few reruns cannot show every value that it may take.
+        Where it jumps, a few reruns cannot show every value that it may take. Nor does a rerun
+        that stays on one side say how far it is to the other, so this does not give up early.
         """
-        values = torch.stack([self._pooled(side.run.values.abs()) for side in self._sides])
+        values = torch.stack([self.pooled(side.run.values.abs()) for side in self._sides])
         jump = _JUMP * values.where(values > 0, torch.inf).amin(0)
-        moved = self._at_kinks.up_to(needed.minimum(jump), reruns)
+        moved = self._at_kinks.up_to(needed.minimum(jump), reruns, may_give_up=False)
         return moved.where(moved < jump, torch.inf)
 
     @cached_property
@@ -144,7 +145,7 @@ class Rounding:
             yield from _moves(twins, worst_case=False)
 
     def _worst_case_of(self, sides: Sequence["_Side"]) -> MeasuredError:
-        return MeasuredError(map(self._pooled, _moves((s.run for s in sides), worst_case=True)))
+        return MeasuredError(map(self.pooled, _moves((s.run for s in sides), worst_case=True)))
 
     @cached_property
     def _has_overflowed(self) -> Tensor:
@@ -170,7 +171,7 @@ class Rounding:
     def _largest_with_outputs(self) -> Tensor:
         return self._largest.clamp(min=self._trial.case.output_scale * (self._trial.order > 0))
 
-    def _pooled(self, vector: Tensor) -> Tensor:
+    def pooled(self, vector: Tensor) -> Tensor:
         """The entries of a projection are random sums of the same terms, so they share a scale."""
         return largest_by_leaf(vector, self._got) if self._trial.case.projected else vector
 

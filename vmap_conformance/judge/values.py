@@ -68,7 +68,11 @@ class _Judgement:
 
     @cached_property
     def _differences(self) -> FiniteDifferences | None:
-        found = self.references.differences("reverse" in self.trial.modes)
+        return self._differences_at_any_scale if self.references.wants_differences else None
+
+    @cached_property
+    def _differences_at_any_scale(self) -> FiniteDifferences | None:
+        found = self.references.differences_at_any_scale("reverse" in self.trial.modes)
         counts = found and count_entries(found.usual.answer.value)
         return found if counts == count_entries(self.got.value) else None
 
@@ -134,8 +138,8 @@ class _Judgement:
         if self.trial.order and not self.references.runs_users_backward:
             if self.trial.order > 1 or self.trial.projection:  # else a subgradient is in question
                 others.append(self.references.beside_zeros.entries_like(actual))
-            if self._differences:
-                better.append(self._differences.estimate(reference.value, reference.error))
+            if differences := self._differences_at_any_scale:
+                better.append(differences.estimate(reference.value, reference.error))
             elif self.trial.projection and self.trial.modes == ("forward",):
                 others.append(self.references.by_reverse_mode.entries_like(actual))
         better += [Estimate(each, error + torch.inf) for each in others if each is not None]
@@ -145,7 +149,7 @@ class _Judgement:
             is_nearer = MARGIN**2 * gap(actual, other.value) <= scale
             is_wrong = is_nearer | other.plus(reference.error).contradicts(reference.value)
             error = torch.maximum(error, distance.where(is_wrong, 0))
-        return error
+        return self._rounding.pooled(error)
 
     def _is_settled_by_a_projection(self) -> bool:
         """A batch of derivatives is too large for finite differences, but a projection is not.

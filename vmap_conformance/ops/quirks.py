@@ -116,7 +116,11 @@ QUIRKS = (
         "linalg.* cholesky* logdet lu lu_solve pinverse qr svd triangular_solve *_lowrank",
         "Equal entries make the rank or an eigenvalue degenerate, where the result is arbitrary.",
     ),
-    Quirk(Trait.NEEDS_GENERIC_VALUES, "nextafter", "It jumps by one bit where its operands meet."),
+    Quirk(
+        Trait.OWN_DERIVATIVE,
+        "nextafter",
+        "It is a staircase, so its slope is a convention: 1, or 0 where its operands meet.",
+    ),
     Quirk(
         Trait.IGNORES_A_TRIANGLE,
         "triangular_solve",
