@@ -2,6 +2,7 @@
 
 import re
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -56,26 +57,21 @@ def read(tmp_path):
     return read
 
 
-def test_every_fault_of_float64_has_a_finding(grids):
+def test_every_silent_fault_and_every_fault_of_float64_has_a_finding(grids):
     unexplained = [
         f"{target}: {op} {check}: {verdict}"
         for target, grid in grids.items()
         for op, row in grid.items()
         for check, verdict in row.items()
-        if target.dtype == "float64"
-        and verdict.status.is_fault
-        and not known_issues().behind(op, check, verdict)
+        if verdict.status.is_fault
+        and (target.dtype == "float64" or verdict.status is not Status.ERROR)
+        and not known_issues().behind(op, check, verdict, target.dtype)
     ]
     assert unexplained == [], "find the cause with `explain`, and add it to findings.toml"
 
 
-def unrecorded(grids):
-    affected = affected_targets(known_issues(), grids)
-    return [finding for finding in known_issues().findings.values() if finding.id not in affected]
-
-
-def test_every_finding_has_a_fault_on_record_or_names_its_dtypes(grids):
-    assert [f.id for f in unrecorded(grids) if not all(m.dtypes for m in f.matches)] == []
+def test_every_finding_has_a_fault_on_record(grids):
+    assert known_issues().findings.keys() - affected_targets(known_issues(), grids).keys() == set()
 
 
 def test_findings_name_only_overloads_that_exist():
@@ -95,14 +91,8 @@ def test_findings_name_only_ops_that_exist(grids):
     assert unknown == []
 
 
-def test_each_repro_fails_on_its_last_line(grids):
-    """On the earliest recorded release that has the finding."""
-
-    def is_new_here(where):
-        first = next(target for target, faults in where.results.items() if faults)
-        return first.torch == minor_version(installed_torch())
-
-    def is_as_told(finding, ending):
+def test_each_repro_fails_on_this_release_just_if_the_record_has_its_finding(grids):
+    def shows(finding, ending):
         if ending["signal"]:
             return ending["signal"] == signal.SIGSEGV and finding.kind == "memory"
         is_a_slip = ending["error"] in ("NameError", "TypeError", "AttributeError")
@@ -112,17 +102,21 @@ def test_each_repro_fails_on_its_last_line(grids):
             is_a_slip = not any(part in ending.get("message", "") for part in finding.errors)
         return ending["line"] == finding.repro.splitlines()[-1] and not is_a_slip
 
-    known = known_issues()
-    new = [
-        known.findings[id_] for id_, s in affected_targets(known, grids).items() if is_new_here(s)
-    ]
-    if minor_version(installed_torch()) == min(grids, key=lambda target: target.release).torch:
-        new += unrecorded(grids)
-    if not new:
-        pytest.skip("no finding begins in this release")
+    def is_on_record(where):
+        """None if the finding's dtypes are not recorded for this release."""
+        if any(faults for t, faults in where.results.items() if t.torch == here and not t.rules):
+            return True
+        presence = where.presence.get(replace(where.setting, torch=here))
+        return False if presence is Presence.ABSENT else None
+
+    known, here = known_issues(), minor_version(installed_torch())
+    claims = {id_: is_on_record(where) for id_, where in affected_targets(known, grids).items()}
+    claims = {known.findings[id_]: claim for id_, claim in claims.items() if claim is not None}
+    if not claims:
+        pytest.skip("this release is not recorded")
     with clean_processes() as run:
-        endings = {finding: run(known.script(finding)) for finding in new}
-    assert [(f.id, ending) for f, ending in endings.items() if not is_as_told(f, ending)] == []
+        endings = {finding: run(known.script(finding)) for finding in claims}
+    assert [(f.id, end) for f, end in endings.items() if shows(f, end) != claims[f]] == []
 
 
 def test_the_committed_page_is_current(cli):

@@ -5,6 +5,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -17,7 +18,7 @@ from vmap_conformance.reports.lookup import Lookup
 from vmap_conformance.reports.setting import Setting
 from vmap_conformance.results.atomic import write_atomically
 from vmap_conformance.results.options import Options
-from vmap_conformance.results.store import Store
+from vmap_conformance.results.store import SHIPPED, Store
 from vmap_conformance.results.target import DTYPES, installed_torch, minor_version
 from vmap_conformance.text import filled, printable
 
@@ -92,14 +93,27 @@ def _fitted(line: str) -> str:
 
 @click.command()
 @click.option("--ops", metavar="A,B", help="Run only these, and the ops that the index lacks.")
+@click.option("--add", "only_adds", is_flag=True, help="Only add the ops that the index lacks.")
 @click.option("-o", "--output", type=FILE, required=True, help="Write this file.")
-def index(ops: str | None, output: Path) -> None:
-    """Make the index of names, by running every op of the installed torch."""
+def index(ops: str | None, only_adds: bool, output: Path) -> None:
+    """Make the index of names, by running every op of the installed torch.
+
+    The ops that only other recorded releases have keep their entries.
+    """
     from vmap_conformance.reach.name_index import build_index
     from vmap_conformance.runner.session import Session
 
-    session, earlier = Session(Options()), shipped_index().ops
-    chosen = set(select_ops(list(session.catalog), ops))
-    to_run = [op for op in session.catalog if op in chosen or op not in earlier]
-    made = build_index(session, to_run, earlier, lambda text: click.echo(text, err=True))
+    if ops and only_adds:
+        raise UsageError("give only one of --ops and --add")
+    session, earlier = Session(Options()), shipped_index()
+    chosen = set() if only_adds else set(select_ops(list(session.catalog), ops))
+    to_run = [op for op in session.catalog if op in chosen or op not in earlier.ops]
+    made = build_index(session, to_run, earlier.ops, lambda text: click.echo(text, err=True))
+    if only_adds:
+        made = replace(earlier, ops={**made.ops, **earlier.ops})
+    else:
+        store = Store(SHIPPED)
+        recorded = set().union(*store.grids(store.targets()).values())
+        kept = {op: names for op, names in earlier.ops.items() if op in recorded}
+        made = replace(made, ops={**kept, **made.ops})
     write_atomically(output, made.to_json())

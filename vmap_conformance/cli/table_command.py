@@ -27,7 +27,9 @@ _FORMATS = {
 @click.option("--ops", metavar="A,B", help="Only these ops (names, globs, or spellings).")
 @click.option("--checks", metavar="A,B", help="Only these checks.")
 @click.option("--status", "statuses", metavar="A,B", help="Only results with these statuses.")
-@click.option("--target", "targets", metavar="A,B", help="Such as torch-2.13, newest or '*/cpu-int64'.")
+@click.option(
+    "--target", "targets", metavar="A,B", help="Such as torch-2.13, newest or '*/cpu-int64'."
+)
 @output_options
 @expected_option
 def table(

@@ -64,7 +64,7 @@ class Match(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Finding(KnownIssue, kw_only=True, forbid_unknown_fields=True):
-    """One root cause. docs/lookup.md describes the fields."""
+    """One root cause. docs/architecture.md describes the fields."""
 
     title: Text
     summary: str = ""  # the title, unless the file gives one
