@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from vmap_conformance.results import run_log
+from tests.fixtures.logs import write_log
 from vmap_conformance.results.check_names import DEFAULT_CHECKS
 from vmap_conformance.results.result import Result, Status
 from vmap_conformance.results.run_header import Header
@@ -24,7 +24,7 @@ def record(cli):
         statuses["b", "vmap"] = b_under_vmap
         results = [Result(*key, "float64", Status(status)) for key, status in statuses.items()]
         header = Header(target, total_ops=2, planned=len(results))
-        run_log.write(Path(f"{folder}.jsonl"), header, results)
+        write_log(Path(f"{folder}.jsonl"), header, results)
         assert cli("update", f"{folder}.jsonl", "--expected", folder)[0] == 0
         return Path(folder, target.path)
 

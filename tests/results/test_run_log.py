@@ -1,5 +1,6 @@
 import pytest
 
+from tests.fixtures.logs import write_log
 from vmap_conformance.errors import UsageError
 from vmap_conformance.results import run_log
 from vmap_conformance.results.result import Result, Status
@@ -9,7 +10,7 @@ from vmap_conformance.results.target import Target
 
 def write(path, *ops, release="2.13", status=Status.PASS, **fields):
     results = [Result(op, "vmap", "float64", status, detail='a "b"\n') for op in ops]
-    run_log.write(path, Header(Target(release), **{"planned": len(ops), **fields}), results)
+    write_log(path, Header(Target(release), **{"planned": len(ops), **fields}), results)
     return path
 
 

@@ -4,9 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.fixtures.logs import write_log
 from tests.slow.rules_no_worse import is_excused
 from vmap_conformance.errors import UsageError
-from vmap_conformance.results import expect_file, run_log
+from vmap_conformance.results import expect_file
 from vmap_conformance.results.changes import Change, Kind
 from vmap_conformance.results.check_names import DEFAULT_CHECKS
 from vmap_conformance.results.result import Key, Result, Status, Verdict
@@ -99,7 +100,7 @@ def test_updates_at_once_all_land(store, shell):
     def update(i):
         run, temporary = run_of({f"op{i}.{j}": "pass" for j in range(500)}), shell.folder / str(i)
         temporary.mkdir()
-        run_log.write(temporary / "log", run.header, run.results.values())
+        write_log(temporary / "log", run.header, run.results.values())
         return shell.cli("update", f"{i}/log", "--expected", store.folder, TMPDIR=str(temporary))
 
     with ThreadPoolExecutor(8) as pool:

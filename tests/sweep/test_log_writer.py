@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.fixtures.logs import write_log
 from vmap_conformance.results import run_log
 from vmap_conformance.results.options import Options
 from vmap_conformance.results.result import Result, Status
@@ -14,7 +15,7 @@ SMALL = "tests.fixtures.small_ops:OPS"
 
 def finished_log(path, **flags):
     header = Options(**flags).header().with_plan(Plan(["abs", "neg"], ["neg"], 1, {}))
-    run_log.write(path, header, [Result("neg", "vmap", "float64", Status.PASS)])
+    write_log(path, header, [Result("neg", "vmap", "float64", Status.PASS)])
     return path.read_text()
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import msgspec
 
 from vmap_conformance.errors import UsageError
-from vmap_conformance.results.atomic import write_atomically
 from vmap_conformance.results.check_names import require_check
 from vmap_conformance.results.result import Key, Result, Verdicts, has_default_checks, is_op_name
 from vmap_conformance.results.run_header import (
@@ -65,10 +64,6 @@ def as_lines(headers: Sequence[Header], rows: Iterable[Row], with_headers: bool 
         for header, result in zip(headers, row, strict=True)
     )
     return "".join(json.dumps(line) + "\n" for line in lines)
-
-
-def write(path: Path, header: Header, results: Iterable[Result] = ()) -> None:
-    write_atomically(path, as_lines([header], zip(results), with_headers=True))
 
 
 def seems_a_log(text: str) -> bool:
