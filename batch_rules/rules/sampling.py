@@ -95,9 +95,13 @@ def differentiable_grid_sampler(
 
 
 def _needs_the_formula(image: Tensor, grid: Tensor) -> bool:
-    """Each kernel treats a coordinate that is not finite in its own way."""
+    """Each kernel has its own way with a coordinate that is not finite, or overflows in pixels."""
+
+    def is_finite_in_pixels() -> Tensor:
+        return ((grid.abs() + 1) * max(image.shape[2:], default=1)).isfinite()
+
     is_needed = "forward" in internals.modes_following(image, grid)
-    return is_needed and (not internals.can_read_values() or internals.holds(grid.isfinite))
+    return is_needed and (not internals.can_read_values() or internals.holds(is_finite_in_pixels))
 
 
 def _taps(

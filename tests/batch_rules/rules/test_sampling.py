@@ -1,5 +1,7 @@
 """`grid_sample`."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -37,3 +39,13 @@ def test_an_infinite_pixel_does_not_reach_a_point_outside_the_image(mode):
         return F.grid_sample(image, grid, mode, align_corners=False)
 
     assert_close(torch.func.jvp(sample, (outside,), (outside,)), (torch.zeros(1, 1, 1, 1),) * 2)
+
+
+def test_a_coordinate_that_overflows_in_pixels_is_left_to_torch():
+    image, grid = rand(1, 1, 5, 5).half(), torch.full((1, 1, 1, 2), 6e4).half()
+
+    def tangent():
+        return jvp(lambda x: F.grid_sample(x, grid, align_corners=True), (image,), (image,))[1]
+
+    with suppress(NotImplementedError):  # from a release whose kernel has no forward mode
+        assert tangent().tolist() == [[[[0]]]]
