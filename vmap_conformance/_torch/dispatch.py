@@ -16,6 +16,7 @@ from vmap_conformance._torch.python_backend import prepare_backend_for_modes
 
 _BATCHED = "FuncTorchBatched"
 _KEYS = (_BATCHED, "FuncTorchVmapMode", "FuncTorchDynamicLayerFrontMode")
+_key_excluded = private("torch._C", "_SetExcludeDispatchKeyGuard")
 
 
 class KernelCall(NamedTuple):
@@ -40,7 +41,10 @@ class AroundKernels(TorchDispatchMode):
         return False  # hiding from dynamo would import it, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._around(func, args, kwargs or {})
+        # Forward mode's zero tangents have no memory. A mode turns off the key that stands in for
+        # it, and an op such as `mul.Scalar` would then read a null pointer.
+        with _key_excluded(torch.DispatchKey.ZeroTensor, False):
+            return self._around(func, args, kwargs or {})
 
 
 class KernelRecorder(AroundKernels):
