@@ -20,6 +20,8 @@ _ONE_ROUNDING = frozenset(["add", "sub", "rsub", "mul", "div", "pow", "exp", "si
 _NO_ROUNDING = frozenset(["clone", "cat", "stack", "where", "neg", "zeros_like", "ones_like"])
 # These subtract numbers near 1 inside, so their tiny results are no more exact than large ones.
 _CANCELS_INSIDE = re.compile("softmax|logsumexp|backward|gelu|ndtr|loss|entropy|attention")
+# These add up in the dtype of their result, even in half precision, and round after each term.
+_ROUNDS_EACH_TERM = re.compile("index_put|index_add|scatter_add|_reduce|^put$")
 _ENTRIES_TESTED_FOR_A_COPY = 16
 
 
@@ -73,8 +75,12 @@ class Noise:
         """The absolute error that a kernel makes however small its result is.
 
         A fused kernel may subtract numbers near 1, as a saturated `log_softmax` does. A singular
-        value or an eigenvalue is only as exact as the largest one.
+        value or an eigenvalue is only as exact as the largest one, and a long sum as its largest
+        partial sum.
         """
+        if self._worst_case and result.itemsize == 2 and _ROUNDS_EACH_TERM.search(kernel):
+            terms = max(map(torch.numel, operands)) / result.numel()
+            return largest(result) * torch.finfo(result.dtype).eps * max(terms - 1, 0) ** 0.5
         is_spectral = "svd" in kernel or "eig" in kernel
         if not (is_spectral or _CANCELS_INSIDE.search(kernel)):
             return 0.0

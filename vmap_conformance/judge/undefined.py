@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from math import prod
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from vmap_conformance.samples.sample import Sample
 
 aten = torch.ops.aten
 _INDEX_PUTS = (aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
+_UNPOOLS = (aten.max_unpool2d.default, aten.max_unpool3d.default)
 _PADDING = 3  # around an input, in lengths of that input
 
 
@@ -90,4 +92,9 @@ def writes_per_entry(kernel: Any, args: tuple[Any, ...]) -> Tensor:
             return (0 * ones(x)).put(index, ones(src), accumulate=True)
         case (x, indices, src) if kernel in _INDEX_PUTS:
             return aten.index_put(0 * ones(x), indices, ones(src), True)
+        case (_, index, sizes, *_) if kernel in _UNPOOLS:
+            index = index.flatten(-len(sizes))
+            return index.new_zeros(*index.shape[:-1], prod(sizes)).scatter_add(
+                -1, index, ones(index)
+            )
     return torch.empty(0)

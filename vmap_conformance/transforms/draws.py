@@ -22,9 +22,10 @@ def distribution_gap(got: Any, want: Any) -> float:
         return torch.cat([per_lane, (per_lane - per_lane.roll(1, 1)).abs()]).sort().values
 
     def lead(a: Any, b: Any) -> float:
-        slack = 1e-4 * (1 + b.abs().amax(1, keepdim=True))  # rounding must not split a tie
+        slack = rounding * (1 + b.abs().amax(1, keepdim=True))  # it must not split a tie
         counts = torch.searchsorted(a, a, right=True) - torch.searchsorted(b, a + slack, right=True)
         return float(counts.max() / a.shape[1])
 
+    rounding = max(1e-4, 2 * torch.finfo(want.dtype).eps if want.is_floating_point() else 0)
     a, b = statistics(got), statistics(want)
     return max(lead(a, b), lead(b, a))
