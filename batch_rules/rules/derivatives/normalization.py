@@ -128,6 +128,22 @@ _declare_per_channel(
 _declare_per_channel("aten::_batch_norm_with_update", across_samples=True, switch=None, eps=6)
 
 
+def _takes_the_strided_kernel(grad: Tensor, x: Tensor, *_: Any) -> bool:
+    def is_dense(order: Callable[[Tensor], Tensor]) -> bool:
+        return order(x).is_contiguous() and order(grad).is_contiguous()
+
+    if not (x.dtype is torch.float16 and x.is_cpu and x.dim() > 1):
+        return False
+    has_channels_last = x.dim() > 3 and is_dense(lambda y: y.movedim(1, -1))
+    return not (has_channels_last or is_dense(lambda y: y))
+
+
+@precedes("aten::native_batch_norm_backward", when=_takes_the_strided_kernel)
+def batch_norm_backward(stock: Stock, grad: Tensor, input: Tensor, *rest: Any) -> Any:
+    """vmap's rule leaves both strided, and the kernel for that case adds up in float16."""
+    return stock(grad.contiguous(), input.contiguous(), *rest)
+
+
 def _declare_group_norm(name: str, groups_at: int) -> None:
     """It has no fused backward under a transform, which always records a graph."""
 

@@ -57,3 +57,31 @@ def test_the_gradient_of_weight_norm_for_long_rows_of_float16():
     gradient = grad(lambda v: (torch._weight_norm(v, v.new_ones(4, 1), 0) * weights).sum())
     got, want = gradient((50 * v).half()), gradient(50 * v)
     assert (got - want).norm() < 2e-3 * want.norm()
+
+
+@pytest.mark.parametrize("lane_shape", [(3, 2, 4), (4, 1)])
+def test_the_gradient_through_batched_batch_norms_of_large_float16_activations(lane_shape):
+    generator = torch.Generator().manual_seed(0)
+    x, weights = torch.randn(2, 2, *lane_shape, generator=generator)
+
+    def loss(x):
+        normalised = torch.vmap(lambda x: F.batch_norm(x, None, None, training=True))(x)
+        return (normalised.float() * weights * 50).sum()
+
+    x = (1e4 * x).half()
+    assert_close(grad(loss)(x).float(), grad(loss)(x.float()), rtol=0.02, atol=1e-4)
+
+
+def test_a_third_derivative_of_the_nuclear_norm_beside_a_tiny_singular_value():
+    generator = torch.Generator().manual_seed(0)
+    square, direction = torch.randn(2, 3, 3, generator=generator)
+    U, _, Vh = torch.linalg.svd(square)
+    A = U * torch.tensor([10.0, 9.9, 1e-3]) @ Vh
+
+    def third(dtype):
+        def along(t):
+            return torch.linalg.matrix_norm(A.to(dtype) + t * direction.to(dtype), "nuc")
+
+        return grad(grad(grad(along)))(torch.zeros((), dtype=dtype))
+
+    assert_close(third(torch.float32).double(), third(torch.float64), rtol=1e-4, atol=0)
