@@ -91,6 +91,8 @@ class Noise:
 
     def _move(self, x: Tensor, at_least: float = 0.0) -> None:
         if x.is_complex():
+            if self._worst_case:  # either part may be what is left of a difference of products
+                x.mul_(1 + 1j * torch.finfo(x.dtype).eps * self._random.uniform(-1, 1))
             x = torch.view_as_real(x.conj() if x.is_conj() else x)
         info, wide = torch.finfo(x.dtype), torch.promote_types(x.dtype, torch.float32)
         ulps = info.eps * (_ULPS_OF_A_WIDE_KERNEL if x.itemsize > 2 else 1)

@@ -63,7 +63,11 @@ class Rounding:
 
     @cached_property
     def _worst_case(self) -> MeasuredError:
-        return self._worst_case_of(self._eager)
+        # Where plain autograd is NaN, it cannot show how much the true derivative must lose.
+        is_lost = self._trial.promise is Promise.DERIVATIVE and not is_finite(
+            self._eager[-1].run.values
+        )
+        return self._worst_case_of(self._sides if is_lost else self._eager)
 
     @cached_property
     def _at_kinks(self) -> MeasuredError:
