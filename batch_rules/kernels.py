@@ -34,7 +34,12 @@ def kernel_for(rule: Rule) -> Callable[..., Any]:
                     watcher.add(name)
                 if is_on:
                     return runner.run(convention.bound(partial(call_stock, keys)), list(values))
-        return call_stock(keys, *args, **kwargs)
+        try:
+            return call_stock(keys, *args, **kwargs)
+        except RuntimeError:
+            if (restored := convention.with_tensors_restored(args)) is None:
+                raise
+        return call_stock(keys, *restored, **kwargs)
 
     return kernel
 

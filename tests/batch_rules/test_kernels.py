@@ -7,6 +7,7 @@ from torch import nn
 from torch.func import grad, hessian, jvp, vmap
 from torch.testing import assert_close
 
+import batch_rules
 from batch_rules import internals
 from tests.batch_rules.helpers import rand
 from vmap_conformance._torch.batch_rules_hooks import noting_rules_reached
@@ -67,3 +68,12 @@ def test_kernels_survive_being_watched(shell):
         "with dispatch.KernelRecorder(): print(torch.vmap(torch.flipud)(torch.eye(2)).tolist())"
     )
     assert shell.python("-c", program).stdout == "[[0.0, 1.0], [1.0, 0.0]]\n"
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64], ids=str)
+def test_kernels_that_are_off_pass_on_a_number_that_torch_has_wrapped(dtype):
+    """Torch's rule for `searchsorted.Scalar` wraps one in later releases."""
+    with batch_rules.enabled():
+        pass
+    edges = torch.tensor([[0, 1, 2], [1, 2, 3]], dtype=dtype)
+    assert vmap(lambda edges: torch.searchsorted(edges, 1.5))(edges).tolist() == [2, 1]
