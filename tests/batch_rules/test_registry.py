@@ -36,7 +36,7 @@ def test_a_rule_stands_aside_where_torchs_is_right():
     assert needed == [[False, False], [True, False]]
 
 
-SUPPORTED_RELEASES = [(2, minor) for minor in range(13, 16)]
+SUPPORTED_RELEASES = [(2, minor) for minor in range(13, 17)]
 
 
 def test_no_rule_has_outlived_every_supported_release():

@@ -36,7 +36,11 @@ def _logarithm_of_growth(pivots: Tensor) -> Tensor:
     return (pivots / pivots.detach()).log().sum(-1)
 
 
-@derivatives_of("aten::linalg_slogdet", when=lambda A: A.numel() and is_tangent_differentiated(A))
+@derivatives_of(
+    "aten::linalg_slogdet",
+    when=lambda A: A.numel() and is_tangent_differentiated(A),
+    fixed_in=(2, 15),
+)
 def slogdet(value: tuple[Tensor, Tensor], A: Tensor) -> tuple[Tensor, Tensor]:
     change = _logarithm_of_growth(_pivots(A))
     sign = value[0] * (1j * change.imag).exp() if A.is_complex() else value[0]

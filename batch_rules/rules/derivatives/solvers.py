@@ -28,7 +28,9 @@ def _are_factors_needed(A: Tensor, *_: Any) -> bool:
     return is_followed(A) and is_tangent_differentiated(A, *_)
 
 
-@derivatives_of("aten::linalg_solve", "aten::linalg_solve_ex", when=_are_factors_needed)
+@derivatives_of(
+    "aten::linalg_solve", "aten::linalg_solve_ex", when=_are_factors_needed, fixed_in=(2, 15)
+)
 def solve(_: Any, A: Tensor, B: Tensor, left: bool, *rest: Any) -> Tensor:
     """torch's tangent takes the LU factors for constants."""
     inverse = torch.linalg.inv_ex(A).inverse
@@ -43,6 +45,7 @@ take_apart("aten::linalg_tensorsolve", when=_are_factors_needed)
 @precedes(
     "aten::triangular_solve",
     when=lambda b, A, *_: A.layout is torch.strided and in_forward_mode(b, A),
+    fixed_in=(2, 16),
 )
 def triangular_solve(
     stock: Stock, b: Tensor, A: Tensor, upper: bool, transpose: bool, unitriangular: bool
