@@ -112,6 +112,7 @@ def test_each_repro_fails_on_this_release_just_if_the_record_has_its_finding(gri
     known, here = known_issues(), minor_version(installed_torch())
     claims = {id_: is_on_record(where) for id_, where in affected_targets(known, grids).items()}
     claims = {known.findings[id_]: claim for id_, claim in claims.items() if claim is not None}
+    claims = {finding: claim for finding, claim in claims.items() if not finding.hardware}
     if not claims:
         pytest.skip("this release is not recorded")
     with clean_processes() as run:

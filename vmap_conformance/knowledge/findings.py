@@ -80,6 +80,7 @@ class Finding(KnownIssue, kw_only=True, forbid_unknown_fields=True):
     overloads: Words = Words()  # whose rule or formula is at fault
     source: str = ""  # where that is in torch's source
     repro_op: str = ""  # the op that the repro calls; empty if it defines an example of its own
+    hardware: str = ""  # where it was seen, if other machines take a kernel that may be right
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", self.id):
@@ -89,6 +90,7 @@ class Finding(KnownIssue, kw_only=True, forbid_unknown_fields=True):
         (self.kind,) = _among(KINDS, [self.kind], "kind")
         (self.calls,) = _among(["ordinary", "corner"], [self.calls], "kind of calls")
         self.summary = self.summary or self.title
+        self.when += f" It was seen on {self.hardware}." * bool(self.hardware)
         named = {name for match in self.matches for name in match.ops}
         if not self.repro_op and len(named) == 1 and "*" not in min(named):
             self.repro_op = min(named)
