@@ -27,6 +27,17 @@ def session():
         ("nn.functional.multi_head_attention_forward", "vmap_random", "bfloat16", False),
         # The kernel adds a thousand terms in half precision, to its tangent as to its value.
         ("_unsafe_masked_index_put_accumulate", "jvp", "bfloat16", False),
+        # Operands of one shape meet in one entry, where the op has a kink.
+        ("clamp_max", "grad", "bfloat16", False),
+        # Plain autograd is NaN, where the true derivative is 0 or has lost most of its digits.
+        ("float_power", "backward_vmap_grad", "bfloat16", True),
+        ("masked.var", "backward_vmap_grad", "bfloat16", True),
+        # An imaginary part is only what rounding has left.
+        ("masked.var", "vmap_jvp", "complex128", False),
+        # Plain forward mode is wrong, in some entries by little more than rounding.
+        ("cholesky_inverse", "vmap_jvp", "float32", True),
+        # The usual step spans many turns of the phase.
+        ("logsumexp", "jvp_jvp_jvp", "complex128", False),
         # A mutation repeats an index.
         ("nn.functional.max_unpool1d.grad", "jacrev", "float64", False),
     ],

@@ -119,8 +119,13 @@ class FiniteDifferences:
             Estimate(run.value, slack).error_needed_for(claim),
             Estimate(run.value, best.error).error_needed_for(best.value),
         )
-        other = run.estimate(needed.where(is_better(run.rough), 0))
-        return Estimate(*(torch.where(is_better(other), *pair) for pair in zip(other, best)))
+        # One entry in which a shorter step bears out the claim against a longer one discredits
+        # that step in all, however rough the shorter one is.
+        bears_it_out = is_better(run.rough) & ~run.rough.plus(slack).contradicts(claim)
+        is_discredited = (bears_it_out & best.plus(run.rough.error).contradicts(run.value)).any()
+        other = run.estimate(needed.where(is_better(run.rough) | (wanted & is_discredited), 0))
+        is_taken = is_better(other) | (wanted & is_discredited)
+        return Estimate(*(torch.where(is_taken, *pair) for pair in zip(other, best)))
 
     def rounding_of(self, size: float, step: float) -> float:
         """What one rounding of a number of this size does to differences with this step."""

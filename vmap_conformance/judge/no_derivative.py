@@ -50,13 +50,14 @@ def _has_a_kink(sample: Sample, wrt: tuple[int, ...], lanes: int) -> bool:
     step = eps**0.25
 
     def moved(lane: list[Tensor], which: Sequence[int], by: float, turn: int = 0) -> list[Tensor]:
-        """The three turns give directions that add up to zero."""
+        """The three turns give directions that add up to zero. Operands that meet move apart."""
 
-        def move(x: Tensor) -> Tensor:
-            angles = torch.arange(1, x.numel() + 1, dtype=torch.float64) + turn * 2 * torch.pi / 3
+        def move(i: int, x: Tensor) -> Tensor:
+            start = 1 + i + turn * 2 * torch.pi / 3
+            angles = start + torch.arange(x.numel(), dtype=torch.float64)
             return by * min(largest(x) or 1.0, 1.0) * angles.sin().view(x.shape).to(x)
 
-        return [x + move(x) if i in which else x for i, x in enumerate(lane)]
+        return [x + move(i, x) if i in which else x for i, x in enumerate(lane)]
 
     def changes(lane: list[Tensor], which: Sequence[int], by: float) -> list[Tensor]:
         """The size of each result, its slope and its bend. On one line, a median has no bend."""

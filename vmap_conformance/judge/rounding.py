@@ -106,6 +106,9 @@ class Rounding:
         if self._trial.precision is torch.float16 and (needed > bound).any():
             # Its range is so short that ordinary functions overflow, and then go on with a 0.
             bound = bound + (torch.inf if self._eager[-1].overflows_inside else 0)
+        if self._trial.case.autocast and not self._trial.order:
+            # A fused kernel may compute in bfloat16 inside, where no noise reaches.
+            bound = bound + self._sides[-1].distance_from_twin
         observed = self._observed.up_to(needed.where(needed <= bound, 0))
         error = torch.minimum(observed, bound).maximum(last_bits)
         if self._trial.case.sample.derivation == Change.TIES:  # the question is which index wins
@@ -131,9 +134,7 @@ class Rounding:
 
     @cached_property
     def distance_from_float64(self) -> Tensor:
-        distances = [gap(s.run.values, s.twin.values) for s in self._sides if s.twin]
-        total = sum((each.nan_to_num(0, 0, 0) for each in distances), torch.zeros(()))
-        return _SHARE * total
+        return _SHARE * sum((side.distance_from_twin for side in self._sides), torch.zeros(()))
 
     @property
     def reference_in_float64(self) -> Tensor | None:
@@ -199,6 +200,12 @@ class _Side:
         ask, inputs = partial(self._ask, around_op=twin.around_op), widened_inputs(trial.inputs)
         values = ask(inputs).entries_like(self.run.values)
         return None if values is None else _Run(trial, ask, inputs, values, twin.precision)
+
+    @property
+    def distance_from_twin(self) -> Tensor:
+        if self.twin is None:
+            return torch.zeros(())
+        return gap(self.run.values, self.twin.values).nan_to_num(0, 0, 0)
 
     @property
     def is_twin_exact(self) -> bool:

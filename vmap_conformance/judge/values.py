@@ -141,15 +141,28 @@ class _Judgement:
             if differences := self._differences_at_any_scale:
                 better.append(differences.estimate(reference.value, reference.error))
             elif self.trial.projection and self.trial.modes == ("forward",):
-                others.append(self.references.by_reverse_mode.entries_like(actual))
+                error = self._error_of_forward_mode(reference, actual)
         better += [Estimate(each, error + torch.inf) for each in others if each is not None]
         for other in better:
             distance = gap(reference.value, other.value)
-            scale = distance.where(distance.isfinite(), other.value.abs().nan_to_num(0, 0, 0))
-            is_nearer = MARGIN**2 * gap(actual, other.value) <= scale
+            is_nearer = self._is_far_nearer(other.value, reference.value, actual)
             is_wrong = is_nearer | other.plus(reference.error).contradicts(reference.value)
             error = torch.maximum(error, distance.where(is_wrong, 0))
         return self._rounding.pooled(error)
+
+    def _error_of_forward_mode(self, reference: Estimate, actual: Tensor) -> Tensor:
+        """Where one entry shows its formula to be wrong, reverse mode is trusted in all."""
+        other = self.references.by_reverse_mode.entries_like(actual)
+        if other is not None:
+            is_wrong = self._is_far_nearer(other, reference.value, actual)
+            if (is_wrong & reference.contradicts(actual)).any():
+                return gap(reference.value, other).where(is_wrong | other.isfinite(), 0)
+        return torch.zeros_like(actual)
+
+    def _is_far_nearer(self, other: Tensor, reference: Tensor, actual: Tensor) -> Tensor:
+        distance = gap(reference, other)
+        size = largest_by_leaf(other.abs().nan_to_num(0, 0, 0), self.got.value)
+        return MARGIN**2 * gap(actual, other) <= distance.where(distance.isfinite(), size)
 
     def _is_settled_by_a_projection(self) -> bool:
         """A batch of derivatives is too large for finite differences, but a projection is not.
