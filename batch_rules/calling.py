@@ -40,7 +40,9 @@ class Convention:
 
         def as_tensor(number: Any) -> torch.Tensor:
             wide = torch.as_tensor(number, dtype=type(number), device="cpu")
-            return wide.to(like.device, torch.result_type(like, number))
+            dtype = torch.result_type(like, number)
+            keeps_its_digits = like.is_cpu and torch.result_type(like, wide) is dtype
+            return wide if keeps_its_digits else wide.to(like.device, dtype)
 
         return [as_tensor(x) if bare else x for x, bare in zip(args, is_bare)]
 

@@ -1,6 +1,7 @@
 """Makes an op from one of torch's OpInfos."""
 
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -103,13 +104,20 @@ def _dtype_for(info: Any, device: str, name: str) -> torch.dtype:
 
 
 def _runs_eagerly(info: Any, device: str, dtype: torch.dtype) -> bool:
-    """Whether the op takes data of a dtype that its OpInfo does not list."""
+    """Whether the op takes data of a dtype that its OpInfo does not list, and all can be drawn."""
+
+    def runs(example: Example) -> bool:
+        args, kwargs, _ = example
+        if any(x.dtype is dtype and x.numel() > 1 for x in tensors_in((args, kwargs))):
+            with suppress(Exception):
+                info.op(*args, **kwargs)
+                return True
+        return False
+
     with suppress(Exception), warnings.catch_warnings(action="ignore"), preserved_rng():
         seed_globally(device, 0, info.full_name)
-        drawn = _on(device, opinfo_db.draw_samples, info, device, dtype, False)
-        for args, kwargs, _ in map(_example, islice(drawn, _TRIES_OF_A_DTYPE)):
-            if any(x.dtype is dtype and x.numel() > 1 for x in tensors_in((args, kwargs))):
-                with suppress(Exception):
-                    info.op(*args, **kwargs)
-                    return True
+        drawn = map(_example, _on(device, opinfo_db.draw_samples, info, device, dtype, False))
+        if any(map(runs, islice(drawn, _TRIES_OF_A_DTYPE))):
+            deque(drawn, maxlen=0)  # a later sample's range may hold no integer
+            return True
     return False
