@@ -31,6 +31,7 @@ def session():
         ("clamp_max", "grad", "bfloat16", False),
         # Plain autograd is NaN, where the true derivative is 0 or has lost most of its digits.
         ("float_power", "backward_vmap_grad", "bfloat16", True),
+        ("float_power", "backward_vmap_grad", "float16", True),
         ("masked.var", "backward_vmap_grad", "bfloat16", True),
         # An imaginary part is only what rounding has left.
         ("masked.var", "vmap_jvp", "complex128", False),

@@ -180,10 +180,11 @@ def test_kinds_of_change(before, after, kind):
     assert Change(Key("op", "vmap"), old, new).kind is kind
 
 
-def test_the_recorded_rules_are_never_worse_than_stock():
+@pytest.mark.parametrize("target", [t for t in Store(SHIPPED).targets() if t.rules], ids=str)
+def test_the_recorded_rules_are_never_worse_than_stock(target):
     store = Store(SHIPPED)
-    stock, ours = store.read(STOCK), store.read(RULES)
+    stock, ours = store.read(target.stock), store.read(target)
     tested = (key for key in ours if stock[key].status is not Status.UNTESTED)
     worse = [key for key in tested if ours[key].status.severity > stock[key].status.severity]
-    results = [Result(*key, "float64", *ours[key]) for key in worse]
+    results = [Result(*key, target.dtype, *ours[key]) for key in worse]
     assert [r for r in results if not is_excused(r, stock[r.key].status)] == []

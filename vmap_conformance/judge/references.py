@@ -70,15 +70,22 @@ class References:
         return ask_reference(self._trial, layers)
 
     @cached_property
-    def beside_zeros(self) -> Answer:
-        """The same, with each zero made a tiny number. Formulas are often wrong only at a zero."""
+    def beside_zeros(self) -> list[Answer]:
+        """The same, with each zero made a tiny number. Formulas are often wrong only at a zero.
 
-        def moved(x: torch.Tensor) -> torch.Tensor:
-            return x.where(x != 0, torch.finfo(x.dtype).smallest_normal ** 0.25)
-
+        In float16, a number whose powers do not underflow is hardly tiny, so it tries two.
+        """
         inputs, wrt = self._trial.inputs, self._trial.case.wrt
-        beside = forms.replaced(inputs, wrt, [moved(inputs[i]) for i in wrt])
-        return ask_reference(self._trial, inputs=beside)
+
+        def at(most: float) -> Answer:
+            def moved(x: torch.Tensor) -> torch.Tensor:
+                return x.where(x != 0, min(torch.finfo(x.dtype).smallest_normal ** 0.25, most))
+
+            beside = forms.replaced(inputs, wrt, [moved(inputs[i]) for i in wrt])
+            return ask_reference(self._trial, inputs=beside)
+
+        has_float16 = any(inputs[i].dtype is torch.float16 for i in wrt)
+        return [at(1.0), *([at(2**-10)] if has_float16 else [])]
 
     @cached_property
     def on_zeros(self) -> Answer:

@@ -137,7 +137,7 @@ class _Judgement:
         others = [self._rounding.reference_in_float64]
         if self.trial.order and not self.references.runs_users_backward:
             if self.trial.order > 1 or self.trial.projection:  # else a subgradient is in question
-                others.append(self.references.beside_zeros.entries_like(actual))
+                others += [each.entries_like(actual) for each in self.references.beside_zeros]
             if differences := self._differences_at_any_scale:
                 better.append(differences.estimate(reference.value, reference.error))
             elif self.trial.projection and self.trial.modes == ("forward",):
