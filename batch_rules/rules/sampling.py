@@ -17,7 +17,9 @@ from batch_rules.conditions import (
     lane_dim,
 )
 from batch_rules.lanes import as_samples
+from batch_rules.precision import is_half, widened
 from batch_rules.registry import batches, precedes
+from batch_rules.rules.derivatives.surrogates import constant, repaired
 from batch_rules.shapes import aten, eager, fold, unfold
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
@@ -82,7 +84,7 @@ def differentiable_grid_sampler(
         _taps(along, size, interpolation_mode, padding_mode, align_corners)
         for along, size in zip(coordinates, sizes)
     ]
-    pixels = image.flatten(2)
+    pixels = widened(image).flatten(2)
     total: Any = 0
     for corner in product(*taps):
         places, weights, are_inside = zip(*corner)
@@ -91,7 +93,12 @@ def differentiable_grid_sampler(
         # A weight of 0 would not hide an infinite pixel.
         values = values.where(reduce(and_, are_inside)[:, None], 0)
         total = total + values * reduce(mul, weights)[:, None]
-    return total.unflatten(2, grid.shape[1:-1])
+    total = total.unflatten(2, grid.shape[1:-1])
+    if not is_half(image):
+        return total
+    # The kernel rounds its weights to half precision, so only the derivatives come from the sum.
+    value = constant(stock, image, grid, interpolation_mode, padding_mode, align_corners)
+    return repaired(value, lambda _: total)
 
 
 def _needs_the_formula(image: Tensor, grid: Tensor) -> bool:
@@ -112,7 +119,7 @@ def _taps(
     if mode != _CUBIC:  # which pads each pixel's position instead
         x = _padded(x, size, padding, align_corners)
     left = x.floor()
-    t = x - left
+    t = widened(x - left)
     if mode == _NEAREST:
         taps = [(x.round(), torch.ones_like(x))]
     elif mode == _LINEAR:

@@ -49,3 +49,13 @@ def test_a_coordinate_that_overflows_in_pixels_is_left_to_torch():
 
     with suppress(NotImplementedError):  # from a release whose kernel has no forward mode
         assert tangent().tolist() == [[[[0]]]]
+
+
+def test_bicubic_forward_mode_in_bfloat16_has_the_kernels_value():
+    image, grid = uniform(1, 2, 4, 5).bfloat16(), (2 * uniform(1, 6, 6, 2) - 1).bfloat16()
+
+    def sample(image):
+        return F.grid_sample(image, grid, "bicubic", "border", align_corners=False)
+
+    value, tangent = jvp(sample, (image,), (image,))
+    assert torch.equal(value, sample(image)) and tangent.dtype is torch.bfloat16
