@@ -96,6 +96,7 @@ def test_each_repro_fails_on_this_release_just_if_the_record_has_its_finding(gri
         if ending["signal"]:
             return ending["signal"] == signal.SIGSEGV and finding.kind == "memory"
         is_a_slip = ending["error"] in ("NameError", "TypeError", "AttributeError")
+        is_a_slip |= ending["error"] == "NotImplementedError" and finding.kind != "error"
         if finding.kind == "accepts":  # once it is mended, the call itself raises
             is_a_slip = ending["error"] != "AssertionError"
         if finding.kind == "error" and finding.errors:
