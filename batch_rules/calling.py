@@ -39,7 +39,8 @@ class Convention:
             return None
 
         def as_tensor(number: Any) -> torch.Tensor:
-            wide = torch.as_tensor(number, dtype=type(number), device="cpu")
+            widest: Any = type(number)  # torch takes `float` for float64, and so on
+            wide = torch.as_tensor(number, dtype=widest, device="cpu")
             dtype = torch.result_type(like, number)
             keeps_its_digits = like.is_cpu and torch.result_type(like, wide) is dtype
             return wide if keeps_its_digits else wide.to(like.device, dtype)

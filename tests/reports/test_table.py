@@ -146,7 +146,7 @@ def test_a_marked_region_is_replaced(cli, tmp_path):
 
 @pytest.mark.parametrize(("name", "form"), [("status.md", "markdown"), ("summary.svg", "svg")])
 def test_the_committed_tables_are_current(cli, name, form):
-    options = ("--format", form, "--target", "torch-2.13/cpu-float64*")
+    options = ("--format", form, "--target", "newest/cpu-float64*")
     table = cli("table", "--expected", ROOT / "expected", *options)[1]
     is_current = (ROOT / "docs" / name).read_text(encoding="utf-8") == table
     assert is_current, "run `tox -e docs`"
