@@ -20,6 +20,7 @@ class Convention:
         self._keywords = {a.name: index for index, a in enumerate(arguments) if a.kwarg_only}
         self._positional = len(arguments) - len(self._keywords)
         self._takes_a_tensor = [isinstance(a.type, torch.TensorType) for a in arguments]
+        self._writes = any(a.alias_info and a.alias_info.is_write for a in arguments)
 
     def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         values = [*args, *self._defaults[len(args) :]]
@@ -42,8 +43,11 @@ class Convention:
             widest: Any = type(number)  # torch takes `float` for float64, and so on
             wide = torch.as_tensor(number, dtype=widest, device="cpu")
             dtype = torch.result_type(like, number)
-            keeps_its_digits = like.is_cpu and torch.result_type(like, wide) is dtype
-            return wide if keeps_its_digits else wide.to(like.device, dtype)
+            if like.is_cpu and torch.result_type(like, wide) is dtype:
+                return wide
+            if self._writes and dtype.is_floating_point:  # there it cannot promote the result
+                dtype = torch.promote_types(dtype, torch.float32)
+            return wide.to(like.device, dtype)
 
         return [as_tensor(x) if bare else x for x, bare in zip(args, is_bare)]
 

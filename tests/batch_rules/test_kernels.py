@@ -77,3 +77,12 @@ def test_kernels_that_are_off_pass_on_a_number_that_torch_has_wrapped(dtype):
         pass
     edges = torch.tensor([[0, 1, 2], [1, 2, 3]], dtype=dtype)
     assert vmap(lambda edges: torch.searchsorted(edges, 1.5))(edges).tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(48,), (3, 16)])
+def test_kernels_that_are_off_keep_the_digits_of_a_wrapped_number(dtype, shape):
+    with batch_rules.enabled():
+        pass
+    x = torch.arange(1, 145, 3).view(shape).to(dtype)
+    assert torch.equal(vmap(lambda x: x.clone().floor_divide_(0.1))(x), x // 0.1)
