@@ -25,6 +25,11 @@ def widened(value: Any) -> Any:
     return value.float() if is_half(value) else value
 
 
+def widest(x: Tensor) -> Tensor:
+    """In double precision, except on MPS, which has none."""
+    return x.to(torch.promote_types(x.dtype, torch.float32 if x.is_mps else torch.float64))
+
+
 def in_float32(stock: Callable[..., Any], *args: Any) -> Any:
     """A rule that widens the operands for torch's. The runner then rounds the results, once."""
     return stock(*map(widened, args))

@@ -18,6 +18,7 @@ from batch_rules.conditions import (
     trains_much_that_is_shared,
     unless,
 )
+from batch_rules.precision import widest
 from batch_rules.registry import batches, decomposes, wraps
 from batch_rules.shapes import aligned, aten, with_rank
 
@@ -161,7 +162,7 @@ def matrix_rank(x: Tensor, atol: Tensor | None, rtol: Tensor | None, hermitian: 
     sizes = torch.linalg.eigvalsh(x).abs() if hermitian else torch.linalg.svdvals(x)
     if rtol is None:  # its default applies only where `atol` is not positive
         assert atol is not None
-        rtol = (~(atol > 0)).double() * (torch.finfo(sizes.dtype).eps * max(x.shape[-2:]))
+        rtol = widest(~(atol > 0)) * (torch.finfo(sizes.dtype).eps * max(x.shape[-2:]))
     limit = rtol[..., None] * sizes.amax(-1, keepdim=True)
     return (sizes > (limit.clamp(min=0) if atol is None else limit.maximum(atol[..., None]))).sum(
         -1

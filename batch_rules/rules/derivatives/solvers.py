@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batch_rules.precision import widest
 from batch_rules.registry import precedes
 from batch_rules.rules.derivatives.internals import is_followed
 from batch_rules.rules.derivatives.orders import (
@@ -100,7 +101,7 @@ def ormqr(
     _: Tensor, packed: Tensor, input2: Tensor, input3: Tensor, left: bool, transpose: bool
 ) -> Tensor:
     if packed.dtype is torch.float32:  # a backward pass under autocast would lower the products
-        packed, input2, input3 = packed.double(), input2.double(), input3.double()
+        packed, input2, input3 = map(widest, (packed, input2, input3))
     V, W = _reflectors(packed, input2)
     if transpose:
         V, W = W.mH, V.mH

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from batch_rules import internals
+from batch_rules.precision import widest
 from batch_rules.registry import precedes
 from batch_rules.rules.derivatives.internals import is_followed
 from batch_rules.rules.derivatives.orders import (
@@ -115,7 +116,7 @@ def nuclear_norm(stock: Stock, A: Tensor, *options: Any) -> Tensor:
 def _trace_of_root(value: Tensor, A: Tensor, dims: list[int]) -> Tensor:
     """The root of A^H A changes by the X that solves S X + X S = (change of A^H A) - X X."""
     # Each order divides by the least singular value, which would leave float32 no digit.
-    A = A.movedim(dims, (-2, -1)).to(torch.promote_types(A.dtype, torch.float64))
+    A = widest(A.movedim(dims, (-2, -1)))
     A = A if A.shape[-2] >= A.shape[-1] else A.mH
     U, S, Vh = constant(torch.linalg.svd, A, False)
     sums = S[..., None] + S[..., None, :]
