@@ -19,6 +19,7 @@ from batch_rules.conditions import (
 from batch_rules.lanes import as_samples
 from batch_rules.precision import is_half, widened
 from batch_rules.registry import batches, precedes
+from batch_rules.rules.derivatives.orders import FORWARD, REVERSE, modes
 from batch_rules.rules.derivatives.surrogates import constant, repaired
 from batch_rules.shapes import aten, eager, fold, unfold
 
@@ -107,7 +108,9 @@ def _needs_the_formula(image: Tensor, grid: Tensor) -> bool:
     def is_finite_in_pixels() -> Tensor:
         return ((grid.abs() + 1) * max(image.shape[2:], default=1)).isfinite()
 
-    is_needed = "forward" in internals.modes_following(image, grid)
+    taken = modes(image, grid)
+    # From 2.15 only the backward kernel lacks a forward mode.
+    is_needed = FORWARD in taken and (REVERSE in taken or internals.RELEASE < (2, 15))
     return is_needed and (not internals.can_read_values() or internals.holds(is_finite_in_pixels))
 
 

@@ -9,7 +9,9 @@ from torch import tensor
 from torch.func import grad, jvp, vjp
 from torch.testing import assert_close
 
+import batch_rules
 from tests.batch_rules.helpers import rand, uniform
+from vmap_conformance._torch.batch_rules_hooks import noting_rules_reached
 
 pytestmark = pytest.mark.usefixtures("rules")
 
@@ -47,8 +49,10 @@ def test_a_coordinate_that_overflows_in_pixels_is_left_to_torch():
     def tangent():
         return jvp(lambda x: F.grid_sample(x, grid, align_corners=True), (image,), (image,))[1]
 
-    with suppress(NotImplementedError):  # from a release whose kernel has no forward mode
-        assert tangent().tolist() == [[[[0]]]]
+    # A release whose kernel has no forward mode raises.
+    with noting_rules_reached() as taken, suppress(NotImplementedError):
+        tangent()
+    assert "aten::grid_sampler" not in taken
 
 
 def test_bicubic_forward_mode_in_bfloat16_has_the_kernels_value():
@@ -59,3 +63,18 @@ def test_bicubic_forward_mode_in_bfloat16_has_the_kernels_value():
 
     value, tangent = jvp(sample, (image,), (image,))
     assert torch.equal(value, sample(image)) and tangent.dtype is torch.bfloat16
+
+
+def test_forward_mode_alone_is_left_to_a_torch_that_has_it():
+    image, grid = rand(1, 2, 4, 5), rand(1, 3, 3, 2)
+
+    def tangent():
+        return jvp(lambda g: F.grid_sample(image, g, align_corners=False), (grid,), (grid,))[1]
+
+    with noting_rules_reached() as taken:
+        got = tangent()
+    try:
+        with batch_rules.enabled(exclude="aten::*"):
+            assert torch.equal(got, tangent()) and not taken
+    except NotImplementedError:
+        assert "aten::grid_sampler" in taken
