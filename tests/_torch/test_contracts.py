@@ -58,6 +58,12 @@ def test_opinfos_draw_afresh_and_can_be_kept_from_reseeding():
     assert torch.equal(dropout.op(ones), dropout.op(ones))
 
 
+def test_a_gradcheck_wrapper_is_kept_unless_it_only_reseeds():
+    infos = {info.full_name: info for info in opinfo_db.torch_opinfos()}
+    assert opinfo_db.gradcheck_wrapper(infos["nn.functional.alpha_dropout"]) is None
+    assert opinfo_db.gradcheck_wrapper(infos["linalg.eigh"]) is not None
+
+
 def test_custom_ops_can_be_told_and_traced_to_their_rules():
     @torch.library.custom_op("conformance_tests::contract", mutates_args=())
     def op(x: torch.Tensor, axis: int) -> torch.Tensor:

@@ -63,6 +63,12 @@ def draw_error_samples(info: Any, device: str) -> Iterator[Any]:
     return (error.sample_input for error in errors)
 
 
+def gradcheck_wrapper(info: Any) -> Callable[..., Any] | None:
+    """None if it only reseeds, which would give every lane the same draws."""
+    reseeds = info.gradcheck_wrapper is private("torch.testing._utils", "wrapper_set_seed")
+    return None if reseeds else info.gradcheck_wrapper
+
+
 @contextmanager
 def without_reseeding() -> Iterator[None]:
     """Lets random OpInfos draw freely. As shipped, each call reseeds and repeats the last."""

@@ -53,7 +53,7 @@ def from_opinfo(info: Any, device: str, dtype_name: str) -> Op:
         draw_invalid=draw_invalid,
         variants={name: fn for name, fn in variants.items() if callable(fn)},
         inplace=info.inplace_variant or _with_inplace_flag(info.op),
-        gradcheck_wrapper=info.gradcheck_wrapper,
+        gradcheck_wrapper=opinfo_db.gradcheck_wrapper(info),
         dim_arguments=dim_positions(parameters),
         parameters=parameters or (),
         backward_noise=0.0 if device == "cpu" else info.gradcheck_nondet_tol,
