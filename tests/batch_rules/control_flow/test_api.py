@@ -10,17 +10,19 @@ from queue import SimpleQueue
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.func import functionalize, grad, hessian, jacfwd, jacrev, jvp
+from torch.func import grad
 from torch.testing import assert_close
 
 from batch_rules import vmap
-
-X = torch.randn(6, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-N = torch.tensor([1, 2, 2, 1, 2, 1])
-
-
-def loop(fn):
-    return lambda *args: torch.stack([fn(*lane) for lane in zip(*args)])
+from tests.batch_rules.control_flow.lanes import (
+    N,
+    X,
+    branching,
+    halving,
+    loop,
+    summed,
+    with_tangent,
+)
 
 
 class Counted:
@@ -36,10 +38,6 @@ class Counted:
     @property
     def runs(self):
         return self._calls.qsize()
-
-
-def branching(x):
-    return x.sin() * x if x.sum() > 0 else x.exp()
 
 
 READS = {
@@ -88,12 +86,6 @@ def test_nan_agrees_with_itself_and_zeros_differ_by_sign():
     assert fn.runs == 4
 
 
-def halving(x):
-    while x.abs().max() > 0.1:
-        x = x / 2
-    return x
-
-
 def test_a_while_loop_stays_vectorised():
     x, fn = X.repeat(200, 1) * 8, Counted(halving)
     assert_close(vmap(fn)(x), loop(halving)(x))
@@ -140,91 +132,6 @@ def test_pytrees_keywords_and_dims(chunk_size):
     assert_close(got["y"], y.T)
     assert_close(got["rest"][:2], (torch.einsum("bi,bj->ibj", y[:, :2], y), w))
     assert got["rest"][2] == "text"
-
-
-def with_tangent(fn):
-    return lambda x: jvp(fn, (x,), (x.cos(),))[1]
-
-
-def summed(transform):
-    return lambda fn: transform(lambda x: fn(x).sin().sum())
-
-
-TRANSFORMS = [summed(grad), with_tangent, jacrev, jacfwd, summed(hessian), functionalize]
-
-
-@pytest.mark.parametrize("transform", TRANSFORMS)
-@pytest.mark.filterwarnings("ignore:batch_rules.vmap")
-@pytest.mark.parametrize("fn", [branching, halving, lambda x: x * x[x > 0].sum()])
-def test_over_and_under_transforms(fn, transform):
-    assert_close(vmap(transform(fn))(X), loop(transform(fn))(X))
-    assert_close(transform(vmap(fn))(X), transform(loop(fn))(X))
-
-
-def test_plain_backward():
-    x, w = X.clone().requires_grad_(), X[0].clone().requires_grad_()
-    got, want = (
-        torch.autograd.grad(mapping(lambda x: branching(x * w))(x).sum(), (x, w))
-        for mapping in (vmap, loop)
-    )
-    assert_close(got, want)
-
-
-def test_a_branch_in_a_backward_pass():
-    class Clipped(torch.autograd.Function):
-        generate_vmap_rule = True
-        forward = staticmethod(lambda x: x.clone())
-        setup_context = staticmethod(lambda *_: None)
-        backward = staticmethod(lambda _, g: g / g.norm() if g.norm() > 4 else g)
-
-    fn = grad(lambda x: Clipped.apply(x).square().sum())
-    assert_close(vmap(fn)(X), loop(fn)(X))
-
-
-def test_nested_in_itself():
-    def outer(mapping):
-        return mapping(lambda x: mapping(lambda y: branching(x[0] * y))(X) if x[1] > 0 else X * x)
-
-    assert_close(outer(vmap)(X), outer(loop)(X))
-    assert_close(vmap(vmap(branching))(X), loop(loop(branching))(X))
-
-
-def test_nested_with_torch_vmap():
-    scales = torch.tensor([1.0, 2.0])
-    want = loop(lambda s: loop(branching)(X * s))(scales)
-    assert_close(torch.vmap(lambda s: vmap(branching)(X * s))(scales), want)
-    got = vmap(lambda x: torch.vmap(lambda s: branching(x * s))(scales), out_dims=1)(X)
-    assert_close(got, want)
-
-
-@pytest.mark.parametrize(
-    "outer", [[torch.vmap], [torch.vmap] * 2, [torch.vmap, vmap], [vmap, torch.vmap]]
-)
-@pytest.mark.parametrize("lanes", [1, 6])
-def test_the_lanes_of_an_outer_torch_vmap_may_disagree(outer, lanes):
-    x, got, want = X[:lanes], vmap(branching), loop(branching)
-    for mapping in outer:
-        x, got, want = torch.stack([x, -x.flip(0), x + 0.5]), mapping(got), loop(want)
-    assert_close(got(x), want(x))
-    assert_close(*(grad(lambda x, fn=fn: fn(x).sin().sum())(x) for fn in (got, want)))
-
-
-def test_an_outer_lane_meets_its_own_captured_tensor():
-    def nest(outer, inner):
-        return outer(lambda x, scale: inner(lambda y: branching(y) * scale)(x))
-
-    args = X.view(3, 2, 4), torch.tensor([1.0, 2.0, 3.0])
-    assert_close(nest(torch.vmap, vmap)(*args), nest(loop, loop)(*args))
-
-
-def test_an_outer_torch_vmap_is_out_of_reach_beyond_grad():
-    with pytest.raises(RuntimeError, match=r"Use batch_rules\.vmap for that vmap too"):
-        torch.vmap(summed(grad)(vmap(branching)))(torch.stack([X, -X]))
-
-
-def test_the_lanes_of_an_inner_torch_vmap_cannot_be_split():
-    with pytest.raises(RuntimeError, match=r"lanes of a torch\.vmap take different paths"):
-        vmap(lambda s: torch.vmap(branching)(X) * s)(N)
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, summed(grad), with_tangent])
