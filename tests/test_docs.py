@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from vmap_conformance.judge.excuses import REASONS
+from vmap_conformance.knowledge.glossary import EXCUSES
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -52,7 +52,7 @@ def test_the_readmes_fault_prints_what_its_comments_show(shell):
 
 def test_every_excuse_is_listed_with_its_reason():
     page = (DOCS / "verdicts.md").read_text()
-    assert [code for code, why in REASONS.items() if f"| `{code}` | {why} |" not in page] == []
+    assert [code for code, why in EXCUSES.items() if f"| `{code}` | {why} |" not in page] == []
 
 
 def test_ci_runs_the_readmes_test_command():

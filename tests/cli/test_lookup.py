@@ -92,6 +92,7 @@ def test_the_answer_follows_the_expect_files(cli, tmp_path):
         ("_cdist_backward", ["Ops that reach aten::_cdist_backward: ordinary use"]),
         ("==", ["The operator ==: ordinary use is safe", "Slow under vmap_inplace"]),
         ("vmap_strides", ["vmap_strides is a check. With lanes that are transposed"]),
+        ("kink-inside", ["kink-inside is an excuse. An op inside the function is at a kink"]),
         ("torch.func.grad", ["grad is a check"]),
         ("data-dependent", ["data-dependent is a reason for `unsupported`"]),
         ("lstm.input", ["aten::lstm.input: "]),

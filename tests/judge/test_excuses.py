@@ -16,6 +16,7 @@ from tests.planted.functions import (
 )
 from vmap_conformance import check
 from vmap_conformance.judge import excuses
+from vmap_conformance.knowledge import glossary
 
 
 class Pair(NamedTuple):
@@ -241,6 +242,7 @@ each_code = pytest.mark.parametrize("code", PAIRS)
 
 def test_every_excuse_has_a_pair():
     assert {code.partition(":")[0] for code in PAIRS} == {each.code for each in excuses.EXCUSES}
+    assert {each.code for each in excuses.EXCUSES} <= set(glossary.EXCUSES)
 
 
 @pytest.mark.parametrize("pair", BY_THE_ERROR_MODEL.values(), ids=BY_THE_ERROR_MODEL)

@@ -17,8 +17,8 @@ from vmap_conformance.checks.stack import GRADS_BATCHED
 from vmap_conformance.diagnose import repro, without_vmap
 from vmap_conformance.diagnose.shrink import is_faint, is_tiny, passing_neighbours, shrink
 from vmap_conformance.diagnose.source import Source, function_source
-from vmap_conformance.judge.excuses import REASONS
 from vmap_conformance.judge.ruling import Ruling
+from vmap_conformance.knowledge.glossary import EXCUSES
 from vmap_conformance.ops.op import NotApplicable
 from vmap_conformance.results.result import Result, Status
 from vmap_conformance.runner.evaluator import Evaluator, cases_of
@@ -46,7 +46,7 @@ class Explanation:
         facts = self.facts or (("case", result.case), ("result", result.detail))
         lines = [f"{result.op} under {result.check}: {result.verdict}{_extent(result)}"]
         excused = [
-            ("excused", f"{n} {code}: {REASONS[code]}") for code, n in result.excused.items()
+            ("excused", f"{n} {code}: {EXCUSES[code]}") for code, n in result.excused.items()
         ]
         for label, text in (*facts, *excused):
             if text:

@@ -25,7 +25,6 @@ class Excuse(NamedTuple):
     code: str
     about: About
     covers: Callable[[Dispute], Tensor | bool]  # which entries; for an error, whether at all
-    reason: str
 
 
 def _is_needless_guard(dispute: Dispute) -> bool:
@@ -102,89 +101,21 @@ def _lacks_a_derivative(dispute: Dispute) -> Tensor | bool:
     return is_singular and dispute.trial.order > 0 and not dispute.sample.has_finite_outputs
 
 
-# Tried in this order, each on the entries that the earlier ones have left.
+# Tried in this order, each on the entries that the earlier ones have left. The glossary gives the
+# reason for each.
 EXCUSES = (
-    Excuse(
-        "needless-guard",
-        About.RAISING,
-        _is_needless_guard,
-        "vmap guards against a draw or a write that this call does not make.",
-    ),
-    Excuse(
-        "tensor-for-number",
-        About.RAISING,
-        _is_tensor_for_number,
-        "The harness passed a 0-d tensor where the op reads a Python number, which a batch is not.",
-    ),
-    Excuse(
-        "same-write",
-        About.RETURNING,
-        _writes_the_same,
-        "Every lane writes the same values, so sharing the tensor does no harm.",
-    ),
-    Excuse(
-        "no-definite-shape",
-        About.SHAPE,
-        _has_no_definite_shape,
-        "The shape depends on the data, and a batch of no lanes has none.",
-    ),
-    Excuse(
-        "own-lane-overflow",
-        About.REFERENCE,
-        _overflows_in_its_own_lane,
-        "In the lane with the special value, the loop overflows or that value drowns the entry.",
-    ),
-    Excuse(
-        "no-derivative-here",
-        _VALUES | About.RAISING,
-        _lacks_a_derivative,
-        "The function has no derivative at some entry, and the NaN or the error comes from there.",
-    ),
-    Excuse(
-        "kink-inside",
-        About.DIFFERENCES,
-        no_derivative.is_at_a_kink_inside,
-        "An op inside the function is at a kink, where the chain rule does not hold.",
-    ),
-    Excuse(
-        "no-grad-in-forward-mode",
-        _VALUES,
-        no_derivative.is_under_no_grad,
-        "`no_grad` stops reverse mode only, so a mix of both modes has no one right value.",
-    ),
-    Excuse(
-        "undefined",
-        _VALUES | About.RAISING,
-        is_undefined,
-        "A made-up input writes twice to one index, reads out of bounds or has no Cholesky factor.",
-    ),
-    Excuse(
-        "depends-on-strides",
-        About.REFERENCE | About.RAISING,
-        _follows_the_strided_loop,
-        "The eager op gives the same entry, or also raises, for a lane with these strides.",
-    ),
+    Excuse("needless-guard", About.RAISING, _is_needless_guard),
+    Excuse("tensor-for-number", About.RAISING, _is_tensor_for_number),
+    Excuse("same-write", About.RETURNING, _writes_the_same),
+    Excuse("no-definite-shape", About.SHAPE, _has_no_definite_shape),
+    Excuse("own-lane-overflow", About.REFERENCE, _overflows_in_its_own_lane),
+    Excuse("no-derivative-here", _VALUES | About.RAISING, _lacks_a_derivative),
+    Excuse("kink-inside", About.DIFFERENCES, no_derivative.is_at_a_kink_inside),
+    Excuse("no-grad-in-forward-mode", _VALUES, no_derivative.is_under_no_grad),
+    Excuse("undefined", _VALUES | About.RAISING, is_undefined),
+    Excuse("depends-on-strides", About.REFERENCE | About.RAISING, _follows_the_strided_loop),
 )
 
-# Counted beside the excuses: the cases in which an oracle could not decide, or was missing.
-MISSING_ORACLES = {
-    "not-smooth": "Finite differences did not converge for some entry, as happens at a kink.",
-    "ill-conditioned": "Rounding alone moves some entry by as much as its size.",
-    "reference-is-wrong": "A better oracle contradicts the reference, and judged instead.",
-    "reference-raises": "The loop or plain autograd raises.",
-    "reference-crashes": "The loop kills its process on this derived sample.",
-    "would-assert": "The CPU rejects these values, so the accelerator was not given them.",
-    "loop-accepts": "The call was meant to be invalid, but the loop accepts it.",
-    "no-output": "The op returns no tensor.",
-    "zero-tangent": "torch gives a custom op a tangent of zero, so a right zero shows nothing.",
-    "all-nan": "Both sides are NaN in every entry.",
-    "differences-off": "Plain autograd is the truth: the gradient is not meant to be the "
-    "derivative, or the sample is at the end of its dtype's range.",
-    "no-finite-differences": "The op raises beside its input.",
-    "no-graph": "`torch.compile` found nothing to compile.",
-    "lost-pin": "This release or dtype lacks a pinned sample.",
-}
-REASONS = {each.code: each.reason for each in EXCUSES} | MISSING_ORACLES
 # One such entry spoils every sum that it is in, so the other entries deserve a closer look.
 SPOILERS = frozenset(
     [

@@ -123,6 +123,41 @@ REASONS = {
     },
 }
 
+EXCUSES = {
+    "needless-guard": "vmap guards against a draw or a write that this call does not make.",
+    "tensor-for-number": "The harness passed a 0-d tensor where the op reads a Python number, "
+    "which a batch is not.",
+    "same-write": "Every lane writes the same values, so sharing the tensor does no harm.",
+    "no-definite-shape": "The shape depends on the data, and a batch of no lanes has none.",
+    "own-lane-overflow": "In the lane with the special value, the loop overflows or that value "
+    "drowns the entry.",
+    "no-derivative-here": "The function has no derivative at some entry, and the NaN or the error "
+    "comes from there.",
+    "kink-inside": "An op inside the function is at a kink, where the chain rule does not hold.",
+    "no-grad-in-forward-mode": "`no_grad` stops reverse mode only, so a mix of both modes has no "
+    "one right value.",
+    "undefined": "A made-up input writes twice to one index, reads out of bounds or has no "
+    "Cholesky factor.",
+    "depends-on-strides": "The eager op gives the same entry, or also raises, for a lane with "
+    "these strides.",
+    # These mark the cases in which an oracle could not decide, or was missing.
+    "not-smooth": "Finite differences did not converge for some entry, as happens at a kink.",
+    "ill-conditioned": "Rounding alone moves some entry by as much as its size.",
+    "reference-is-wrong": "A better oracle contradicts the reference, and judged instead.",
+    "reference-raises": "The loop or plain autograd raises.",
+    "reference-crashes": "The loop kills its process on this derived sample.",
+    "would-assert": "The CPU rejects these values, so the accelerator was not given them.",
+    "loop-accepts": "The call was meant to be invalid, but the loop accepts it.",
+    "no-output": "The op returns no tensor.",
+    "zero-tangent": "torch gives a custom op a tangent of zero, so a right zero shows nothing.",
+    "all-nan": "Both sides are NaN in every entry.",
+    "differences-off": "Plain autograd is the truth: the gradient is not meant to be the "
+    "derivative, or the sample is at the end of its dtype's range.",
+    "no-finite-differences": "The op raises beside its input.",
+    "no-graph": "`torch.compile` found nothing to compile.",
+    "lost-pin": "This release or dtype lacks a pinned sample.",
+}
+
 TERMS = {
     "batch_rules": "A Python package that comes with vmap-conformance. It registers the batching "
     "rules and derivative formulas that torch lacks or gets wrong, without rebuilding torch. "
@@ -178,7 +213,7 @@ def about_check(name: str) -> str:
 def words() -> dict[str, list[str]]:
     """Every meaning that the reports give a word: a check, a status, a reason code or a term."""
     statuses = {str(status): text for status, text in STATUSES.items()}
-    kinds = {"a check": CHECKS, "a status": statuses, "a term": TERMS}
+    kinds = {"a check": CHECKS, "a status": statuses, "a term": TERMS, "an excuse": EXCUSES}
     kinds |= {f"a reason for `{status}`": codes for status, codes in REASONS.items()}
     kinds[f"a reason for `{Status.UNSUPPORTED}`"] = {each.id: each.advice for each in REFUSALS}
     found: dict[str, list[str]] = {}

@@ -17,8 +17,8 @@ from vmap_conformance.diagnose.remedy import RULES_REPAIR_IT, known_remedies, wa
 from vmap_conformance.diagnose.single_call import Context, isolate_first_faulty
 from vmap_conformance.diagnose.trace import Trace
 from vmap_conformance.errors import UsageError, one_line
-from vmap_conformance.judge.excuses import REASONS
 from vmap_conformance.judge.ruling import Ruling
+from vmap_conformance.knowledge.glossary import EXCUSES
 from vmap_conformance.ops.captured_state import CapturedState
 from vmap_conformance.ops.validation import require_repeatable
 from vmap_conformance.results.result import Status
@@ -113,7 +113,7 @@ def _summed_up(rulings: Iterable[Ruling], description: str) -> Verification:
         undecided.append(None if ruling.status.works else ruling)
     if not (all(undecided) and undecided[0]):
         return Verification()
-    reasons = (REASONS[code] for code in sorted(undecided[0].excused))
+    reasons = (EXCUSES[code] for code in sorted(undecided[0].excused))
     return Verification(unverified=undecided[0].detail or " ".join(reasons))
 
 
