@@ -19,6 +19,9 @@ def session():
         ("nn.functional.hinge_embedding_loss", "grad", "float16", False),
         # Plain autograd is wrong, and finite differences show it in only one entry of two.
         ("nn.functional.batch_norm", "jvp_jvp_jvp", "float64", True),
+        # Plain autograd is wrong, by less than the first finite differences resolve.
+        ("nn.functional.instance_norm", "jvp_jvp_jvp", "float32", True),
+        ("_batch_norm_with_update", "jvp_jvp_jvp", "bfloat16", True),
         # Plain autograd is wrong on a rescaled sample too.
         ("as_strided_scatter", "grad", "float16", True),
         # Operands meet by chance.

@@ -66,7 +66,11 @@ class FiniteDifferences:
         value = self.usual.value
         if value.isfinite().all() and not self.first.plus(slack).contradicts(claim).any():
             return self.first
-        best = self.usual.estimate(Estimate(value, slack).error_needed_for(claim))
+        return self.refined(claim, slack)
+
+    def refined(self, claim: Tensor, slack: Tensor) -> Estimate:
+        """With its error measured, and at other steps where the usual one is too blunt."""
+        best = self.usual.estimate(Estimate(self.usual.value, slack).error_needed_for(claim))
         is_kink = best.error > _KINKED * self.usual.rough.error
 
         def is_blunt(estimate: Estimate) -> Tensor:

@@ -139,7 +139,7 @@ class _Judgement:
             if self.trial.order > 1 or self.trial.projection:  # else a subgradient is in question
                 others += [each.entries_like(actual) for each in self.references.beside_zeros]
             if differences := self._differences_at_any_scale:
-                better.append(differences.estimate(reference.value, reference.error))
+                better.append(self._arbiter(differences, reference, actual))
             elif self.trial.projection and self.trial.modes == ("forward",):
                 error = self._error_of_forward_mode(reference, actual)
         better += [Estimate(each, error + torch.inf) for each in others if each is not None]
@@ -149,6 +149,17 @@ class _Judgement:
             is_wrong = is_nearer | other.plus(reference.error).contradicts(reference.value)
             error = torch.maximum(error, distance.where(is_wrong, 0))
         return self._rounding.pooled(error)
+
+    def _arbiter(
+        self, differences: FiniteDifferences, reference: Estimate, actual: Tensor
+    ) -> Estimate:
+        """An estimate that is too rough to contradict either side must not count for one."""
+        rough = differences.estimate(reference.value, reference.error)
+        wide = rough.plus(reference.error)
+        fits_both = ~wide.contradicts(reference.value) & ~wide.contradicts(actual)
+        if rough is differences.first and (fits_both & reference.contradicts(actual)).any():
+            return differences.refined(reference.value, reference.error)
+        return rough
 
     def _error_of_forward_mode(self, reference: Estimate, actual: Tensor) -> Tensor:
         """Where one entry shows its formula to be wrong, reverse mode is trusted in all."""
