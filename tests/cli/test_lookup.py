@@ -232,6 +232,71 @@ def test_an_error_is_never_answered_with_a_verdict(answer, error):
     assert "safe" not in answer(error) and "ordinary use" not in answer(error)
 
 
+def raised(*lines):
+    return "\n".join(["Traceback (most recent call last):", *lines])
+
+
+IN_VMAP = 'File "torch/_functorch/vmap.py", line 1, in vmap_impl'
+TOO_LARGE = "RuntimeError: output with shape [] doesn't match the broadcast shape [3]"
+NO_GRAPH = "RuntimeError: element 0 of tensors does not require grad and does not have a grad_fn"
+
+
+@pytest.mark.parametrize(
+    ("pasted", "says", "omits"),
+    [
+        (
+            FALLBACK_WARNING.replace("histc", "_scaled_dot_product_flash_attention_for_cpu")
+            + raised(IN_VMAP, "RuntimeError: vmap: It looks like data-dependent control flow"),
+            "`torch.where`",
+            "attention",
+        ),
+        (
+            raised(IN_VMAP, 'File "a.py", line 3, in f', "  total += x.sum()", TOO_LARGE),
+            "out-of-place",
+            "[rnn-writes-in-place]",
+        ),
+        (
+            raised(IN_VMAP, 'File "a.py", line 3, in f', "  x @ torch.ones(5)", "ValueError: no"),
+            "@: no known fault",
+            "torch.ones",
+        ),
+        (raised('File "a.py", line 3', "  y.backward()", NO_GRAPH), "shows no transform", "safe"),
+        (raised(IN_VMAP, NO_GRAPH), "A batched tensor says", "shows no transform"),
+        (
+            "NotImplementedError: Trying to use forward AD with _cdist_forward that does not",
+            "no sure way out: it is wrong or raises under jacrev and jacrev_jacrev",
+            "safe",
+        ),
+        (FALLBACK_WARNING.replace("histc", "mkldnn_rnn_layer"), "about speed", "mkldnn.flags"),
+        (
+            FALLBACK_WARNING.replace("histc", "_scaled_dot_product_flash_attention_for_cpu"),
+            "SDPBackend.MATH",
+            "not recorded",
+        ),
+    ],
+)
+def test_the_answer_is_about_what_has_failed(answer, pasted, says, omits):
+    assert says in answer(pasted) and omits not in answer(pasted)
+
+
+@pytest.mark.parametrize(
+    ("question", "setting", "says", "omits"),
+    [
+        ("matrix_exp", Setting("2.13", "bfloat16"), "is safe under vmap.", "vmap_grad."),
+        ("nn.LazyLinear", Setting("2.13", "float64"), "can be refused", "use is safe"),
+        ("nn.LazyLinear", Setting("2.13", "float64", rules=True), "can be refused", "use is safe"),
+        ("nn.AdaptiveLogSoftmaxWithLoss", Setting("2.13"), "`log_prob`", "use is safe"),
+        ("nn.BatchNorm2d", Setting("2.13", "float64", rules=True), "not swept", "training mode"),
+        ("half-matrix-exp", Setting("2.13"), "for float16 and bfloat16", "for float16;"),
+        ("rule-broadcasts", Setting("2.13"), "but not all of it in float32", "repairs it."),
+        ("histc", Setting("2.13", rules=True), "on cpu: vmap loops", "float32 on cpu: vmap"),
+    ],
+)
+def test_it_claims_no_more_than_the_record_shows(question, setting, says, omits):
+    text = "\n".join(Lookup(Store(SHIPPED), setting).answer(question))
+    assert says in text and omits not in text
+
+
 def test_a_message_can_be_piped_in(cli, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(FALLBACK_WARNING.encode())))
     assert "aten::histc: in stock torch" in cli("lookup")[1]

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn, tensor
 from torch.autograd.functional import hessian as plain_hessian
 from torch.autograd.functional import jacobian
+from torch.distributions import MultivariateNormal, Normal
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -19,7 +20,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import batch_rules
-from vmap_conformance.knowledge.issue import OUR_VMAP
 from vmap_conformance.knowledge.known_issues import known_issues
 from vmap_conformance.knowledge.pitfalls import PITFALLS
 from vmap_conformance.knowledge.refusals import REFUSALS
@@ -30,6 +30,8 @@ with torch.random.fork_rng([]):
     torch.manual_seed(0)
     X, IMAGES = torch.randn(4, 3), torch.randn(2, 1, 3, 2, 2)
     LINEAR, GRU, LSTM = nn.Linear(3, 3), nn.GRU(3, 2), nn.LSTM(3, 2)
+    ADAPTIVE = nn.AdaptiveLogSoftmaxWithLoss(3, 3, [1], div_value=1)
+    DECODER = nn.TransformerDecoder(nn.TransformerDecoderLayer(3, 1, 4, dropout=0), 1)
 x, Z, LABELS = X[0], X[0] + 1j, tensor([0, 1, 2, 0])
 PARAMS, SPARSE = dict(LINEAR.named_parameters()), X.relu().to_sparse()
 
@@ -186,6 +188,20 @@ def square(z):
     return torch.view_as_real(torch.view_as_complex(z) ** 2)
 
 
+def normal(x, validates):
+    return MultivariateNormal(x, x.exp().diag(), validate_args=validates).log_prob(0 * x)
+
+
+def picked(encode):
+    return lambda label: grad(lambda x: (encode(label) * x).sum())(x)
+
+
+def assigned(weight):
+    layer = copy.deepcopy(LINEAR)
+    layer.weight = weight
+    return layer(x)
+
+
 TIED, NORM = nn.Sequential(LINEAR, LINEAR), nn.BatchNorm1d(3).eval()
 NORM_STATE = dict(NORM.named_parameters()), dict(NORM.named_buffers())
 MASK, STEPS = tensor([[1, 1], [1, 0]])[..., None], X.view(2, 2, 3)
@@ -224,6 +240,51 @@ STORIES = {
         lambda _: hessian(attention)(X),
         lambda: within(sdpa_kernel(SDPBackend.MATH), hessian(attention), X),
         lambda: within(sdpa_kernel(SDPBackend.MATH), plain_hessian, attention, X),
+    ),
+    "causal-mask-test": mapped(
+        lambda mask: DECODER(X[:2], X, tgt_mask=mask),
+        lambda mask: DECODER(X[:2], X, tgt_mask=mask, tgt_is_causal=False),
+        X.view(3, 2, 2),
+    ),
+    "adaptive-softmax": mapped(
+        lambda labels: ADAPTIVE(X[:2], labels).output,
+        lambda labels: ADAPTIVE.log_prob(X[:2]).gather(1, labels[:, None])[:, 0],
+        LABELS.view(2, 2),
+    ),
+    "embedding-max-norm": mapped(
+        lambda rows: F.embedding(rows, X.clone(), max_norm=0.5),
+        lambda rows: F.embedding(rows, X).renorm(2, 0, 0.5),
+        LABELS.view(2, 2),
+    ),
+    "instance-norm-statistics": mapped(
+        nn.InstanceNorm1d(2, track_running_stats=True), nn.InstanceNorm1d(2), STEPS
+    ),
+    "random-fill": Story(
+        lambda vmap: vmap(lambda x: Normal(x, 1e-9).rsample(), randomness="different")(X),
+        lambda: vmap(lambda x: x + 1e-9 * torch.randn_like(x), randomness="different")(X),
+        lambda: X,
+    ),
+    "same-draws-of-a-batch": Story(
+        lambda vmap: vmap(torch.bernoulli, randomness="same")((X > 0).float()),
+        lambda: vmap(lambda p: torch.rand(p.shape) < p, randomness="same")((X > 0).float()),
+        lambda: X > 0,
+    ),
+    "distribution-checks": mapped(lambda x: normal(x, True), lambda x: normal(x, False)),
+    "one-hot-checks": mapped(
+        picked(lambda label: F.one_hot(label, 3)),
+        picked(lambda label: label[..., None] == torch.arange(3)),
+        LABELS,
+    ),
+    "write-too-large": mapped(lambda x: torch.ones(3).add_(x), lambda x: x.new_ones(3).add_(x)),
+    "ragged-lanes": Story(
+        lambda vmap: vmap(torch.bincount)(LABELS.view(2, 2)),
+        lambda: vmap(lambda x: x.bincount(minlength=3))(LABELS.view(2, 2)),
+        lambda: tensor([[1, 1, 0], [1, 0, 1]]),
+    ),
+    "assigned-parameter": Story(
+        lambda vmap: vmap(assigned)(X[None, :3]),
+        lambda: vmap(lambda weight: functional_call(LINEAR, {"weight": weight}, x))(X[None, :3]),
+        lambda: F.linear(x, X[:3], LINEAR.bias)[None],
     ),
     "batch-norm-training": Story(
         lambda vmap: vmap(nn.BatchNorm1d(3))(STEPS),
@@ -391,5 +452,5 @@ def test_following_the_remedy_succeeds(obstacle):
 def test_the_rules_repair_what_they_are_said_to(obstacle):
     story = STORIES[obstacle.id]
     with batch_rules.enabled():
-        got = story.fails(batch_rules.vmap if obstacle.with_rules == OUR_VMAP else vmap)
+        got = story.fails(batch_rules.vmap if "batch_rules.vmap" in obstacle.with_rules else vmap)
     agree(got, story.gives(), obstacle)

@@ -7,9 +7,10 @@ import sys
 import tempfile
 import traceback
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _TIME_LIMIT = 300  # seconds
+_MAX_LINES = 20  # of one tensor
 
 
 class Ending(NamedTuple):
@@ -49,9 +50,17 @@ def _ending_of(script: str) -> list[str]:
         torch.set_printoptions(threshold=60, edgeitems=2, linewidth=100)
         for frame, _ in traceback.walk_tb(error.__traceback__):
             if frame.f_code is torch.testing.assert_close.__code__:
-                return [failure, repr(frame.f_locals["actual"]), repr(frame.f_locals["expected"])]
+                return [failure, *(_shown(frame.f_locals[side]) for side in ("actual", "expected"))]
         return [failure]
     return []
+
+
+def _shown(value: Any) -> str:
+    """torch prints a line for each row, however short the rows are."""
+    text = repr(value)
+    if text.count("\n") > _MAX_LINES and hasattr(value, "flatten"):
+        return f"{value.flatten()!r}, flattened from {tuple(value.shape)}"
+    return text
 
 
 if __name__ == "__main__":

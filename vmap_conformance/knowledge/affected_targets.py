@@ -7,7 +7,7 @@ from enum import StrEnum
 
 from vmap_conformance.knowledge.known_issues import KnownIssues
 from vmap_conformance.results.result import Grid, Key, Status
-from vmap_conformance.results.target import DTYPES, Target
+from vmap_conformance.results.target import DEFAULT_DTYPE, DTYPES, Target
 from vmap_conformance.text import listed
 
 
@@ -62,7 +62,14 @@ class AffectedTargets:
         if setting == Target(setting.torch):
             return self.by_release
         device = f" on {setting.device}" * (setting.device != "cpu")
-        return f"{self.by_release}, for {setting.dtype}{device}"
+        having = self._dtypes_having(rules=False)
+        dtypes = [setting.dtype] if DEFAULT_DTYPE in having else having
+        return f"{self.by_release}, for {listed(dtypes or [setting.dtype])}{device}"
+
+    def _dtypes_having(self, rules: bool) -> list[str]:
+        """In the release and on the device of the setting."""
+        alike = (t for t in self.results if t == replace(self.setting, dtype=t.dtype, rules=rules))
+        return sorted((t.dtype for t in alike if self.results[t]), key=dtype_rank)
 
     @property
     def with_rules(self) -> Presence:
@@ -71,7 +78,8 @@ class AffectedTargets:
     @property
     def rules(self) -> str:
         """Such as `batch_rules repairs it`."""
-        return _RULES_WORDS[self.with_rules]
+        left = self._dtypes_having(rules=True) if self.with_rules is Presence.ABSENT else []
+        return _RULES_WORDS[self.with_rules] + f", but not all of it in {listed(left)}" * bool(left)
 
 
 def dtype_rank(dtype: str) -> int:

@@ -199,6 +199,9 @@ FALLBACK_WARNING = (
     "This warning is about speed: vmap has no batching rule for the op, and calls it once for each "
     "element of the batch. `torch.library.register_vmap` gives a custom op a rule."
 )
+NO_TRANSFORM = (
+    "This traceback shows no transform. What follows holds only if your program has used one."
+)
 
 
 def about_check(name: str) -> str:

@@ -31,6 +31,10 @@ class Obstacle(KnownIssue, kw_only=True):
     with_rules: str = ""  # how batch_rules gets around it, if it does
 
     @property
+    def is_lifted_by_the_rules(self) -> bool:
+        return self.with_rules == THE_RULES
+
+    @property
     def advice(self) -> str:
         return f"{self.explanation} {self.with_rules}".strip()
 

@@ -20,8 +20,8 @@ LIMITATIONS = frozenset(["custom-op-grad", "custom-op-zero-tangent", "unbatched-
 class KnownIssues:
     """Finds issues by id, by the result that they explain, or by an error message.
 
-    >>> known_issues().by_id["non-tensor-output"].workaround
-    'Return tensors only.'
+    >>> known_issues().by_id["no-derivative"].workaround
+    'Write the op out with differentiable ones.'
     """
 
     def __init__(

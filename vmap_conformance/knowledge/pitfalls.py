@@ -40,8 +40,9 @@ _ESCAPED = (
     "may have escaped|escaped\\?|maybe_layer.has_value|level.has_value|batched.level\\(\\) <="
 )
 _CAPTURED = "would mutate a captured Tensor"
-_NO_FORMULA = "(forward AD with|derivative for|not implemented for|rule for) '?(aten::)?"
-_CHECKPOINT = r"utils.checkpoint|CheckpointFunction"
+_NO_FORMULA = "(forward AD with|derivative for|not implemented for) '?(aten::)?"
+_BRANCHES = r"data-dependent|calling \.item\(\)"
+_SHARED_STATISTICS = "Batch norm got a batched tensor"
 _IN_AN_RNN = r"nn.(utils|modules).rnn\b|torch\.(gru|lstm|rnn_(tanh|relu)|_pa\w+_sequence)\b"
 
 # If a text fits several, the first one counts.
@@ -52,7 +53,11 @@ PITFALLS = (
         workaround="Call the function directly, or for a Hugging Face model "
         "`gradient_checkpointing_disable()`; vmap's `chunk_size` also saves memory.",
         with_rules=THE_RULES,
-        signs={f"{_OLD_FUNCTION}|{_SAVED_HOOKS}|{_ESCAPED}": _CHECKPOINT, "CheckpointError": ""},
+        signs={
+            _OLD_FUNCTION: "CheckpointFunction|_NoopSaveInputs",
+            f"{_SAVED_HOOKS}|{_ESCAPED}": "utils.checkpoint|CheckpointFunction",
+            "CheckpointError": "",
+        },
         names=r"((gradient|activation)[ _])?checkpoint(s|ing)?(_sequential|_enable)?",
     ),
     Pitfall(
@@ -149,11 +154,47 @@ PITFALLS = (
         workaround="Run the model under `torch.nn.attention.sdpa_kernel(SDPBackend.MATH)`, and "
         "call `torch.backends.mha.set_fastpath_enabled(False)`.",
         signs={
-            f"{_NO_FORMULA}_(scaled_dot_product|flash_att|efficient_att|native_multi_head"
-            "|transformer_encoder)": "",
+            f"({_NO_FORMULA}|rule for aten::)_(scaled_dot_product|flash_att|efficient_att"
+            "|native_multi_head|transformer_encoder)": "",
             "attn_bias: wrong shape|attn_bias is not correctly aligned|LSE is not correctly": "",
         },
         names=r"(flash|efficient)[ _-]?attention|sdpa_kernel|SDPBackend",
+    ),
+    Pitfall(
+        id="causal-mask-test",
+        summary="A stack of Transformer layers reads its attention mask to see whether that is "
+        "causal, which vmap refuses if the mask is batched.",
+        workaround="Pass `is_causal=False`, or for a decoder `tgt_is_causal=False`.",
+        with_rules=OUR_VMAP,
+        signs={_BRANCHES: "_detect_is_causal_mask"},
+        names="Transformer(Encoder|Decoder)?",
+    ),
+    Pitfall(
+        id="adaptive-softmax",
+        summary="An adaptive softmax sorts the rows by their targets, which vmap refuses.",
+        workaround="Call its `log_prob`, and `gather` the targets from that.",
+        with_rules=OUR_VMAP,
+        signs={f"dynamic shape|{_BRANCHES}": "modules.adaptive"},
+        names="AdaptiveLogSoftmaxWithLoss",
+        refused_under=("vmap", "vmap_grad"),
+    ),
+    Pitfall(
+        id="embedding-max-norm",
+        summary="With `max_norm`, an embedding rescales its shared table in place, which vmap "
+        "refuses.",
+        workaround="Leave out `max_norm`, and call `renorm` on the rows that it returns.",
+        with_rules=OUR_VMAP,
+        signs={"vmap: (aten::)?embedding_renorm_": ""},
+        names="Embedding(Bag)?|max_norm",
+    ),
+    Pitfall(
+        id="instance-norm-statistics",
+        summary="If it tracks running statistics, an instance norm updates them in place in "
+        "training mode. vmap refuses that if the lanes share these buffers.",
+        workaround="Make it with `track_running_stats=False`, or call `.eval()`.",
+        with_rules=THE_RULES,
+        signs={_SHARED_STATISTICS: "instance_?norm"},
+        names=r"(Lazy)?InstanceNorm(\dd)?",
     ),
     Pitfall(
         id="batch-norm-training",
@@ -163,18 +204,40 @@ PITFALLS = (
         "`torch.func.replace_all_batch_norm_modules_(model)` does; `grad` alone also works "
         "if the buffers are passed in as arguments.",
         with_rules=THE_RULES,
-        signs={
-            "Batch norm got a batched tensor": "",
-            _CAPTURED: "batch_?norm|num_batches_tracked",
-        },
+        signs={_SHARED_STATISTICS: "", _CAPTURED: "batch_?norm|num_batches_tracked"},
         names=r"(Lazy|Sync)?BatchNorm(\dd)?",
         refused_under=("vmap", "grad", "vmap_grad"),
     ),
     Pitfall(
         id="lazy-module",
-        summary="A lazy module makes its parameters in its first call, which a transform forbids.",
+        summary="A lazy module makes its parameters in its first call. Inside a transform, that "
+        "call raises or crashes.",
         workaround="Call the model once outside the transform.",
         signs={"randomness error mode|uninitialized parameter": "initialize_parameters|lazy\\.py"},
+        names=r"Lazy\w+",
+        refused_under=("vmap", "grad", "vmap_grad"),
+    ),
+    Pitfall(
+        id="random-fill",
+        summary="A tensor that the lanes share is filled in place with random numbers, as "
+        "`rsample` of a distribution does, so the lanes cannot get different ones.",
+        workaround="Draw out of place, as in `mean + std * torch.randn_like(mean)`.",
+        with_rules=THE_RULES,
+        signs={"different inplace randomness": ""},
+    ),
+    Pitfall(
+        id="same-draws-of-a-batch",
+        summary='Under `randomness="same"`, a random op cannot take a batched tensor.',
+        workaround="Draw from its shape alone, as in `torch.rand(p.shape) < p`.",
+        signs={"same randomness with a batched tensor": ""},
+    ),
+    Pitfall(
+        id="distribution-checks",
+        summary="Some distributions validate their arguments with a branch, which vmap refuses.",
+        workaround="Make the distribution with `validate_args=False`.",
+        with_rules=OUR_VMAP,
+        signs={_BRANCHES: r"torch.distributions.\w+\.py"},
+        names=r"distributions(\.\w+)*",
     ),
     Pitfall(
         id="function-without-vmap",
@@ -219,7 +282,7 @@ PITFALLS = (
         summary="An op got two floating dtypes. Under autocast, some batching rules mix them "
         "where the plain op does not, as for a norm after a `Linear`.",
         workaround="Cast the operands to one dtype yourself, as in `norm(x.float())`.",
-        with_rules=THE_RULES,
+        with_rules="If a plain loop works, `with batch_rules.enabled():` also repairs it.",
         signs={
             r"(expected scalar type|same dtype|Input type|mixed dtype).{0,80}(Half|BFloat16)"
             "|at::autocast::prioritize|mixed dtype \\(CPU\\)": ""
@@ -238,7 +301,7 @@ PITFALLS = (
             r"unsupported for Sparse|Sparse \w+ tensors do not have|from the 'Sparse\w+' backend"
             r"|not (implemented|supported) for sparse|Sparse\w*TensorImpl|got Sparse": ""
         },
-        names=r"sparse([ _](tensors?|matrix|c[os][or]_tensor))?",
+        names=r"Embedding(Bag)?|sparse([ _](tensors?|matrix|c[os][or]_tensor))?",
     ),
     Pitfall(
         id="out-of-memory",
@@ -296,6 +359,35 @@ PITFALLS = (
         signs={"explicit positive num_classes": ""},
     ),
     Pitfall(
+        id="one-hot-checks",
+        summary="Under `grad`, `one_hot` reads its labels to validate them, which vmap refuses.",
+        workaround="Write it as `labels[..., None] == torch.arange(num_classes)`.",
+        with_rules=OUR_VMAP,
+        signs={r"calling \.item\(\)": r"one_hot(?!.*\.item\(.*Error: )"},
+    ),
+    Pitfall(
+        id="write-too-large",
+        summary="The result of an in-place op is larger than the tensor that it writes to. If a "
+        "plain loop works, a batch is written into a tensor that the lanes share.",
+        workaround="Use the out-of-place op, or make that tensor by `new_zeros` of a batched one. "
+        "For an RNN, that tensor is the initial state.",
+        with_rules=OUR_VMAP,
+        signs={"doesn't match the broadcast shape": ""},
+    ),
+    Pitfall(
+        id="ragged-lanes",
+        summary="Tensors of different shapes were stacked. vmap's fallback loop does so if the "
+        "shape of an op's result depends on the values, as that of `bincount` does.",
+        workaround="Give the result one shape in all lanes, as with `minlength`.",
+        signs={"stack expects each tensor to be equal size": ""},
+    ),
+    Pitfall(
+        id="assigned-parameter",
+        summary="A module takes only a `Parameter` for its weight, and a transform passes tensors.",
+        workaround='Call it with `torch.func.functional_call(module, {"weight": weight}, args)`.',
+        signs={"cannot assign .{1,40} as parameter": ""},
+    ),
+    Pitfall(
         id="out-argument",
         summary="vmap and the derivatives cannot run a call with `out=`.",
         workaround="Leave out `out=`, and use the result of the call.",
@@ -307,9 +399,11 @@ PITFALLS = (
         summary="The layer expects a batch. If this is inside vmap, it sees one sample, without "
         "the dim that is mapped over.",
         workaround="Give the input and the target a batch dim of size one, with `unsqueeze(0)`. "
-        "A batch norm also needs `.eval()`.",
+        "A batch norm has no statistics of one sample: use its running ones, with `.eval()`, "
+        "or GroupNorm in its place.",
         signs={
-            r"expected \dD (or \dD )?input|more than 1 value per channel|to match target batch_size"
+            r"expected (2D.{0,12} .got 1|3D.{0,12} .got 2|4D.{0,12} .got 3|5D input .got 4)D"
+            "|more than 1 value per channel|to match target batch_size"
             "|Expected number of channels in input to be divisible": ""
         },
     ),

@@ -23,7 +23,8 @@ REFUSALS = (
     Refusal(
         id="no-forward-ad",
         summary="The op, or its backward, has no formula for forward mode.",
-        workaround="Use reverse mode, such as `jacrev(jacrev(f))` for a Hessian.",
+        workaround="Write the op out with other ones. Reverse mode, such as `jacrev(jacrev(f))` "
+        "for a Hessian, will also do if `lookup` shows no fault of the op under that.",
         messages={
             "": "Trying to use forward AD with",
             "You ": "must implement the jvp function",
@@ -47,7 +48,8 @@ REFUSALS = (
     Refusal(
         id="data-dependent",
         summary="The output's shape or the control flow depends on a tensor's values.",
-        workaround="Use `torch.where` and masks of a fixed shape.",
+        workaround="Use `torch.where` and masks of a fixed shape. Keep values as tensors: call "
+        "`torch.sin` and `torch.stack`, not `math.sin` and `torch.tensor([...])`.",
         with_rules=OUR_VMAP,
         messages={
             "": r"vmap: .*tensor\.item\(\)|vmap over torch.allclose"
@@ -61,8 +63,8 @@ REFUSALS = (
     Refusal(
         id="randomness",
         summary="vmap does not support this random op under this `randomness` or batching.",
-        workaround='Pass `randomness="different"` or `"same"` to `vmap` or `jacfwd`, or call '
-        "`.eval()` to turn dropout off; a tensor that is filled in place must be batched.",
+        workaround='Pass `randomness="different"` or `"same"` to `vmap`, or call `.eval()` to turn '
+        'dropout off. `jacfwd` is right only with `"same"`, since its lanes are one call.',
         messages={
             "[Vv]map.*": "randomness error mode|same randomness|different inplace randomness"
             "|random operations inside of vmap"
@@ -92,7 +94,7 @@ REFUSALS = (
     Refusal(
         id="non-tensor-output",
         summary="The op returns something other than tensors.",
-        workaround="Return tensors only.",
+        workaround="Return tensors only, or give the other outputs `None` in `out_dims`.",
         messages={r"vmap\(.*": "must only return Tensors"},
     ),
     Refusal(
@@ -136,7 +138,8 @@ REFUSALS = (
         summary="Plain autograd cannot be used inside a transform.",
         workaround="Take the derivative with `torch.func.grad` or `vjp`, in place of "
         "`requires_grad_` and `backward`.",
-        with_rules=OUR_VMAP,
+        with_rules="Or run it inside `with batch_rules.enabled():`, and call `batch_rules.vmap` in "
+        "place of any `torch.vmap`.",
         messages={".*": r"attempting to call Tensor.requires_grad_|backward\(\) called inside"},
     ),
     # The judge knows these by the exception's type, or by running the case in another form.

@@ -9,12 +9,16 @@ from vmap_conformance.knowledge import glossary
 from vmap_conformance.knowledge.affected_targets import AffectedTargets, affected_targets
 from vmap_conformance.knowledge.findings import Finding
 from vmap_conformance.knowledge.known_issues import KnownIssues, known_issues_of
-from vmap_conformance.knowledge.name_keys import MESSAGE, QUALIFIED_OP
+from vmap_conformance.knowledge.name_keys import MESSAGE, QUALIFIED_OP, key_of
 from vmap_conformance.knowledge.name_search import Meaning, NameSearch
 from vmap_conformance.knowledge.names import index_for
 from vmap_conformance.knowledge.pitfalls import PITFALLS, Pitfall
 from vmap_conformance.knowledge.refusals import REFUSALS, Refusal
-from vmap_conformance.knowledge.tracebacks import read_pasted
+from vmap_conformance.knowledge.tracebacks import (
+    read_pasted,
+    shows_no_transform,
+    without_earlier_output,
+)
 from vmap_conformance.reports import finding_text
 from vmap_conformance.reports.op_answer import HOW_TO_CHECK, OpAnswer
 from vmap_conformance.reports.setting import Setting
@@ -52,6 +56,7 @@ class Lookup:
 
     def answer(self, question: str) -> list[str]:
         pasted = _COLOUR.sub("", question[-_MAX_TEXT:]).replace("\r\n", "\n")
+        pasted = without_earlier_output(pasted)
         text = " ".join(pasted.split())
         is_error = bool(_IS_AN_ERROR.search(text)) and not _CODE.fullmatch(text)
         parts = [] if is_error else list(self._about_name(text))
@@ -86,7 +91,16 @@ class Lookup:
             yield topics
 
     def _op(self, meaning: Meaning) -> OpAnswer:
+        is_overload = meaning.overloads or meaning.name.startswith("torch.ops.")
+        if is_overload and not self._is_recorded(meaning.ops):
+            # The op that is named after an overload may be newer than the reader's release.
+            overloads = meaning.overloads or (*self._search.overloads_named(meaning.name),)
+            if self._is_recorded(reaching := self._search.reaching(overloads)):
+                meaning = Meaning(key_of(meaning.name), (*reaching,), overloads, is_indirect=True)
         return OpAnswer(meaning, self._setting, self._grids, self._known, self._index)
+
+    def _is_recorded(self, ops: Sequence[str]) -> bool:
+        return any(op in self._grids[t] for t in self._setting.nearest(self._grids) for op in ops)
 
     def _where(self, findings: Sequence[Finding]) -> dict[str, AffectedTargets]:
         matches = [match for finding in findings for match in finding.matches]
@@ -103,6 +117,8 @@ class Lookup:
         """Never a verdict on an op: the reader's call has failed, whatever the sweep's did."""
         obstacle, findings = self._known.quoted_in(text)
         is_fallback = bool(_FALLBACK.search(text))
+        if (obstacle or findings) and shows_no_transform(text):
+            yield [glossary.NO_TRANSFORM]
         if obstacle:
             yield ["torch refuses this. " * isinstance(obstacle, Refusal) + obstacle.advice]
         if isinstance(obstacle, Pitfall) and obstacle.is_traced_in(text):

@@ -1,6 +1,6 @@
 """What `lookup` says of an op, a module or an overload, for the reader's setting."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -51,7 +51,7 @@ class OpAnswer:
         yield from self._scope()
         if self._has_results:
             yield self._headline()
-            yield from (each.advice for each in self._results.pitfalls)
+            yield from (each.advice for each in self._results.pitfalls_with(self._setting.rules))
             yield from self._faults(None if shows_all else _MAX_CORNERS)
             yield from self._limits()
             yield from self._releases()
@@ -63,6 +63,8 @@ class OpAnswer:
         yield from self._scope()
         if self._has_results:
             yield from self._refusals(refusal) if refusal else self._slowness()
+            if refusal == "no-forward-ad":
+                yield from self._in_reverse_mode()
             # A workaround, such as `jacrev` for `jacfwd`, must not lead into one of these unawares.
             silent = [f for f in self._causes if f.ordinary and f.kind != "error"]
             yield from self._list("It can also be silently wrong:", silent, None)
@@ -206,6 +208,13 @@ class OpAnswer:
         left = by_reason(self._with_rules, status)
         return by_reason(self._targets, status), [code for code in tried if code not in left]
 
+    def _only_for(self, status: Status, codes: Iterable[str]) -> str:
+        """Such as `, for bfloat16 on cpu`, unless all the targets that ran have such a result."""
+        results = self._results
+        ran = [t for t in self._targets if results.safety(t) is not Safety.UNTESTED]
+        its = [t for t in ran if results.checks_by_reason([t], status).keys() & codes]
+        return f", for {dtypes_and_devices(its)}" if its and its != ran else ""
+
     def _limits(self) -> Iterator[str]:
         if self._results.is_random(*self._targets):
             yield 'Where it draws random numbers, vmap needs `randomness="different"` or `"same"`.'
@@ -223,15 +232,25 @@ class OpAnswer:
         refused, lifted = self._reasons(Status.UNSUPPORTED)
         if results.is_random(*self._targets) and "vmap" not in refused.get("randomness", ["vmap"]):
             del refused["randomness"]  # only `hessian`, which takes no such argument
-        ran = [t for t in self._targets if results.safety(t) is not Safety.UNTESTED]
         for code in (code for code in refused if explained in (None, code)):
-            its = [t for t in ran if code in results.checks_by_reason([t], Status.UNSUPPORTED)]
-            only = f", for {dtypes_and_devices(its)}" if its and its != ran else ""
+            only = self._only_for(Status.UNSUPPORTED, [code])
             issue = self._known.by_id.get(code)
             why = "" if explained else f" {issue.explanation if issue else code}"
             rules = " batch_rules lifts this." * (code in lifted)
             under = listed(refused[code], 4)
             yield f"Some or all calls are refused under {under}{only}.{why}{rules}"
+
+    def _in_reverse_mode(self) -> Iterator[str]:
+        """The usual way around a missing forward formula, which may fail in its turn."""
+        verdicts = self._results.verdicts(*self._targets)
+        failing = in_order(
+            check
+            for _, check, verdict in verdicts
+            if check in ("jacrev", "jacrev_jacrev")
+            and (verdict.status.is_fault or verdict.status is Status.UNSUPPORTED)
+        )
+        if failing:
+            yield f"Reverse mode is no sure way out: it is wrong or raises under {listed(failing)}."
 
     def _slowness(self) -> Iterator[str]:
         slow, sped_up = self._reasons(Status.FALLBACK)
@@ -239,7 +258,8 @@ class OpAnswer:
             which = "that" if len(sped_up) == len(slow) else listed(sped_up, 3)
             rules = f" batch_rules vectorises {which}." * bool(sped_up)
             under = listed(in_order({check for checks in slow.values() for check in checks}), 3)
-            yield f"Slow under {under}: vmap loops over {listed(list(slow), 3)}.{rules}"
+            only = self._only_for(Status.FALLBACK, slow)
+            yield f"Slow under {under}{only}: vmap loops over {listed(list(slow), 3)}.{rules}"
 
     def _releases(self) -> Iterator[str]:
         def state(targets: Sequence[Target]) -> str:
@@ -270,4 +290,7 @@ class OpAnswer:
 
     def _basis(self) -> str:
         how = "Reached by" if self._meaning.is_indirect else "Tested as"
-        return f"{how}: {listed(self._meaning.ops, 6)}."
+        name = self._meaning.name
+        is_module = name.startswith("nn.") and name not in self._index.ops
+        aside = f" The module's own Python code is not swept. {HOW_TO_CHECK}" * is_module
+        return f"{how}: {listed(self._meaning.ops, 6)}.{aside}"

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import permutations
 from typing import Generic, NamedTuple, TypeVar
 
-from vmap_conformance.knowledge import glossary, name_keys
+from vmap_conformance.knowledge import glossary, name_keys, tracebacks
 from vmap_conformance.knowledge.affected_targets import AffectedTargets, Presence, dtype_rank
 from vmap_conformance.knowledge.findings import Finding
 from vmap_conformance.knowledge.name_search import Meaning, NameSearch
@@ -85,6 +85,9 @@ def page_data(table: Table) -> dict[str, object]:
         "words": glossary.words(),
         "obstacles": _obstacles(),
         "fallbackWarning": glossary.FALLBACK_WARNING,
+        "noTransform": glossary.NO_TRANSFORM,
+        "traceback": tracebacks.TRACEBACK,
+        "ofATransform": tracebacks.OF_A_TRANSFORM,
         "findings": list(_findings(table)),
         **_names(index, {op: names[op] for op in ops}, safeties),
         **_results(table, ops),
@@ -98,7 +101,12 @@ def _obstacles() -> list[Mapping[str, object]]:
     """In the order in which `KnownIssues.quoted_in` tries them."""
     return [
         *(
-            {"signs": list(p.signs.items()), "names": f"{p.names}|{p.id}", "advice": p.advice}
+            {
+                "signs": list(p.signs.items()),
+                "names": f"{p.names}|{p.id}",
+                "advice": p.advice,
+                "isLifted": p.is_lifted_by_the_rules,
+            }
             for p in PITFALLS
         ),
         *({"signs": [(m, "") for m in r.messages.values()], "advice": r.advice} for r in REFUSALS),
@@ -245,6 +253,7 @@ def _findings(table: Table) -> Iterator[dict[str, object]]:
                 "isSilent": finding.is_silent,
                 "script": table.known.script(finding),
                 "scriptOp": finding.repro_op,
+                "opCount": root_causes.count_ops(finding, table.affected),
                 **_where(finding, table.affected.get(finding.id), list(table.rows)),
             }
 
@@ -264,7 +273,6 @@ def _where(
         if not target.rules and any(f"{key.op}.".startswith(prefix) for key in keys)
     }
     return {
-        "opCount": len(where.ops) if where else 0,
         "presence": [where.presence[t] if where else Presence.NOT_RECORDED for t in targets],
         "seen": seen.values,
         "seenIn": seen_in,

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from vmap_conformance.knowledge.affected_targets import AffectedTargets
 from vmap_conformance.knowledge.findings import Finding
+from vmap_conformance.knowledge.names import OpNames, shipped_index
 from vmap_conformance.reports.finding_text import status_text
 from vmap_conformance.text import plural
 
@@ -22,14 +23,17 @@ def ranked(
 ) -> dict[str, list[Finding]]:
     """By the name of their harm, worst first. Those with the most ops on record lead a group."""
     groups: dict[str, list[Finding]] = {harm: [] for harm in (*_HARMS.values(), _TEST_OPS)}
-    for finding in sorted(findings, key=lambda finding: -_count_ops(finding, affected)):
+    for finding in sorted(findings, key=lambda finding: -count_ops(finding, affected)):
         harm = _HARMS[finding.is_silent, finding.ordinary]
         groups[_TEST_OPS if finding.kind == "test-op" else harm].append(finding)
     return {harm: group for harm, group in groups.items() if group}
 
 
-def _count_ops(finding: Finding, affected: Mapping[str, AffectedTargets]) -> int:
-    return len(affected[finding.id].ops) if finding.id in affected else 0
+def count_ops(finding: Finding, affected: Mapping[str, AffectedTargets]) -> int:
+    """torch's test ops count only if it has no other, since no program calls them."""
+    ops = affected[finding.id].ops if finding.id in affected else []
+    public = [op for op in ops if not shipped_index().ops.get(op, OpNames()).is_test_op]
+    return len(public or ops)
 
 
 def as_markdown(findings: Iterable[Finding], affected: Mapping[str, AffectedTargets]) -> str:
@@ -38,7 +42,7 @@ def as_markdown(findings: Iterable[Finding], affected: Mapping[str, AffectedTarg
         lines += [f"## {harm}", ""]
         for finding in group:
             place += 1
-            count = _count_ops(finding, affected)
+            count = count_ops(finding, affected)
             ops = f" {plural(count, 'op')}." * bool(count)
             status = status_text(affected.get(finding.id))
             lines.append(f"{place}. {finding.title} [{finding.id}].{ops} {status}")

@@ -48,6 +48,9 @@ class OpResults:
         is_module = self.name.startswith("nn.")
         return [each for each in PITFALLS if is_module and each.is_named(self.name)]
 
+    def pitfalls_with(self, rules: bool) -> list[Pitfall]:
+        return [each for each in self.pitfalls if not (rules and each.is_lifted_by_the_rules)]
+
     @cached_property
     def affected(self) -> dict[str, AffectedTargets]:
         return affected_targets(self.known, self.grids, self.ops)
@@ -91,8 +94,12 @@ class OpResults:
             return Safety.REFUSED
         if verdict.status in (Status.UNTESTED, Status.UNSUPPORTED) or check in _COMPARE_NO_VALUES:
             return Safety.UNTESTED
-        if not target.rules and any(check in each.refused_under for each in self.pitfalls):
+        if any(check in each.refused_under for each in self.pitfalls_with(target.rules)):
             return Safety.REFUSED
+        # All zeros may be what a fault of the op has left to compare.
+        others = self.grids[target][op].values()
+        if verdict.reason == "trivial" and any(each.status is Status.WRONG for each in others):
+            return Safety.UNTESTED
         return Safety.SAFE
 
     def causes(self, target: Target) -> list[Finding]:

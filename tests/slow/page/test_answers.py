@@ -135,6 +135,17 @@ def test_the_frames_of_a_traceback_choose_the_cause_but_name_no_op(ask):
     assert "In training mode, batch norm" in page.answer and page.ops == []
 
 
+def test_only_the_traceback_counts_and_its_last_call_narrows_the_causes(shipped):
+    pasted = (
+        "Warning: we have not yet implemented the batching rule for aten::histc. "
+        'Traceback (most recent call last): File "a.py", line 9, in collate torch.stack(rows) '
+        "RuntimeError: stack expects each tensor to be equal size"
+    )
+    answer = shipped(f"q={quote(pasted)}").find("#answer").text
+    assert "shows no transform" in answer and "different shapes" in answer
+    assert "histc" not in answer and "ctc_loss" not in answer
+
+
 def test_the_page_and_lookup_give_the_same_advice(ask):
     signs = [f"{frames} {part}" for each in PITFALLS for part, frames in each.signs.items()]
     phrases = [phrase for each in REFUSALS for phrase in each.messages.values()]

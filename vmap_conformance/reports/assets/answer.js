@@ -15,9 +15,12 @@ function answerTo(query) {
     query,
     ...meanings.map(({ name }) => name).filter((name) => name.startsWith("nn.")),
   ];
-  const topics = obstacle ? [] : unique(names.flatMap(pitfallsNamed));
+  const applies = ({ isLifted }) => !(isLifted && meanings.length && chosenSetting().rules);
+  const topics = obstacle ? [] : unique(names.flatMap(pitfallsNamed)).filter(applies);
+  const findings = findingsIn(query);
   const isFallback = /not yet implemented the batching rule/i.test(oneLine(query));
   const parts = [
+    (obstacle || findings.length > 0) && showsNoTransform(query) && element("p", DATA.noTransform),
     obstacle &&
       element(
         "p",
@@ -25,8 +28,9 @@ function answerTo(query) {
         prose(obstacle.advice),
       ),
     isFallback && element("p", prose(DATA.fallbackWarning)),
-    aboutFindings(findingsIn(query), query),
-    overloads.slice(0, 4).map(aboutOverload),
+    aboutFindings(findings, query),
+    // Beside an error with its own cause, "vmap has a batching rule for it" would mislead.
+    (isFallback || !obstacle) && overloads.slice(0, 4).map(aboutOverload),
     // The record cannot call a call safe that has just failed.
     meanings
       .filter((meaning) => !(meaning.isUnswept && (obstacle || topics.length)))

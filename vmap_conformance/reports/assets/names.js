@@ -31,25 +31,42 @@ function numbersInMessage(message) {
   return [];
 }
 
-const oneLine = (query) => query.trim().replace(/\s+/g, " ");
+// As `without_earlier_output`, and on one line.
+const oneLine = (query) =>
+  query
+    .slice(Math.max(0, query.search(regex(DATA.traceback))))
+    .trim()
+    .replace(/\s+/g, " ");
+const showsNoTransform = (query) =>
+  regex(DATA.traceback).test(query) && !regex(DATA.ofATransform).test(oneLine(query));
 const isMessage = (query) => regex(NAMES.message).test(oneLine(query));
 
 // A line of code, such as `y = F.grid_sample(x, grid)`, is a question about its op and no error.
 const isPasted = (query) =>
   isMessage(query) && !/^(return |[\w., ]+= *)?[\w.]+\((?!.*\): ).*\)$/.test(oneLine(query));
 
-// The frames of a traceback name many ops that did not fail.
-function withoutFrames(text) {
+// The innermost frame of a traceback, and the message. The other frames name ops that did not fail.
+function frameAndMessage(text) {
   const last = Array.from(text.matchAll(/File "[^"]*", line \d+|-> ?\d+ |❱/g)).at(-1);
-  if (!last) return text;
+  if (!last) return ["", text];
   const rest = text.slice(last.index);
-  return rest.slice(Math.max(0, rest.search(/\b[\w.]*(Error|Exception|Warning): /)));
+  const start = Math.max(0, rest.search(/\b[\w.]*(Error|Exception|Warning): /));
+  return [rest.slice(0, start), rest.slice(start)];
+}
+
+// The ops that the innermost frame calls, or writes in place with.
+function opsInFrame(query) {
+  const [frame] = frameAndMessage(oneLine(query));
+  const calls = frame.match(/(\b[A-Za-z_][\w.]*|\.\w+)(?=\()|[-+*/]=/g) ?? [];
+  const numbers = calls.flatMap(numberOfMeaning).flatMap((number) => NAMES.meanings[number][1]);
+  return unique(numbers).map((number) => OPS[number]);
 }
 
 // The meanings of a name or of a pasted message.
 function meaningsOf(query) {
   const text = oneLine(query);
-  const inMessage = isMessage(text) ? numbersInMessage(withoutFrames(text)) : [];
+  if (obstacleIn(query)?.isTraced) return [];
+  const inMessage = isMessage(text) ? numbersInMessage(frameAndMessage(text)[1]) : [];
   return (inMessage.length ? inMessage : numberOfMeaning(text)).map((number) => {
     const [name, ops, overloads, isIndirect, isUnswept, safeties] = NAMES.meanings[number];
     return { name, ops: new Set(ops), overloads, isIndirect, isUnswept, safeties };
@@ -58,7 +75,8 @@ function meaningsOf(query) {
 
 // The overloads that the text names, whether or not the index knows them.
 function overloadsIn(query) {
-  const names = Array.from(query.matchAll(new RegExp(NAMES.qualifiedOp, "gi")), ([, name]) => name);
+  const found = oneLine(query).matchAll(new RegExp(NAMES.qualifiedOp, "gi"));
+  const names = Array.from(found, ([, name]) => name);
   return unique([...names, `aten::${query.trim()}`]);
 }
 
@@ -81,9 +99,12 @@ const pitfallsNamed = (name) =>
 function findingsIn(query) {
   if (obstacleIn(query)?.isTraced) return [];
   const text = oneLine(query).toLowerCase();
-  return DATA.findings.filter(
+  const quoted = DATA.findings.filter(
     ({ id, errors }) => id === text || errors.some((part) => text.includes(part.toLowerCase())),
   );
+  const ops = quoted.length ? opsInFrame(query) : [];
+  const cells = ops.flatMap((op) => TARGETS.flatMap((target) => cellsOn(target, op)));
+  return quoted.filter((each) => !ops.length || cells.some(({ causes }) => causes.includes(each)));
 }
 
 const wordIn = (query) =>
