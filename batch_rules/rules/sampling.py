@@ -109,8 +109,9 @@ def _needs_the_formula(image: Tensor, grid: Tensor) -> bool:
         return ((grid.abs() + 1) * max(image.shape[2:], default=1)).isfinite()
 
     taken = modes(image, grid)
-    # From 2.15 only the backward kernel lacks a forward mode.
-    is_needed = FORWARD in taken and (REVERSE in taken or internals.RELEASE < (2, 15))
+    # From 2.15 the forward kernel has a formula, but in half precision it may take other pixels.
+    has_formula = internals.RELEASE >= (2, 15) and REVERSE not in taken and not is_half(image)
+    is_needed = FORWARD in taken and not has_formula
     return is_needed and (not internals.can_read_values() or internals.holds(is_finite_in_pixels))
 
 
