@@ -140,6 +140,15 @@ def test_the_gradient_of_a_captured_parameter_is_checked():
     assert own_faults(lambda x: x * wrong_cube(weight), checks="backward") == {"backward"}
 
 
+def test_a_function_of_the_old_style_is_seen_through_an_apply_that_was_bound_earlier():
+    class Doubles(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, slope: 3 * slope)
+
+    weight, doubles = rand(3).requires_grad_(), Doubles.apply
+    assert own_faults(lambda x: x * doubles(weight), checks="backward") == {"backward"}
+
+
 def test_an_output_without_a_derivative_excuses_no_other():
     op = custom_op(torch.sin)
     assert own_faults(lambda x: (op(x), wrong_cube(x)), checks="backward") == {"backward"}

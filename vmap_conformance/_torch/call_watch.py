@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
 from types import FrameType, MethodType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -59,6 +60,20 @@ def profiling_calls(note: Callable[[Any], None]) -> Iterator[None]:
     finally:
         # cProfile is no callable, and must be switched on again by its own method.
         getattr(profiler, "enable", lambda: sys.setprofile(profiler))()
+
+
+@contextmanager
+def watching_forward(function: Any, on_call: OnCall) -> Iterator[None]:
+    """Sees the calls of one autograd.Function, even through a C++ `apply` bound earlier."""
+    forward = function.forward
+    takes_ctx = function.setup_context is torch.autograd.Function.setup_context
+
+    @wraps(forward)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        return on_call(function.apply, args[takes_ctx:], kwargs, partial(forward, *args, **kwargs))
+
+    with mock.patch.object(function, "forward", staticmethod(watched)):
+        yield
 
 
 def with_functions_in_sight(run: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:

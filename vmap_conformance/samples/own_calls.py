@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vmap_conformance._torch.call_watch import watching_calls, with_functions_in_sight
+from vmap_conformance._torch.autograd import functions_behind
+from vmap_conformance._torch.call_watch import watching_calls, watching_forward
 from vmap_conformance._torch.hooks import outside_transforms
 from vmap_conformance._torch.levels import Unwrapped, active_levels, unwrapped
+from vmap_conformance._torch.pytree import tensors_in
 from vmap_conformance.ops.seeding import preserved_torch_rng
 from vmap_conformance.samples.differentiable import for_derivatives
 from vmap_conformance.samples.sample import Change, Sample
@@ -56,15 +58,21 @@ def own_calls(sample: Sample) -> list[OwnCall]:
                 found[function] = OwnCall(function, template, copies, tracked)
         return carry_on()
 
-    def run() -> tuple[()]:
-        inputs = [x.detach().requires_grad_(i in sample.wrt) for i, x in enumerate(sample.tensors)]
-        with watching_calls(on_call):
-            sample(*inputs)
-        return ()
+    def run() -> Any:
+        return sample(
+            *(x.detach().requires_grad_(i in sample.wrt) for i, x in enumerate(sample.tensors))
+        )
 
     # The calls up to an error still count, and the error itself shows in the checks.
     with suppress(Exception), sample.as_a_reference(), torch.enable_grad(), preserved_torch_rng():
-        with_functions_in_sight(run)
+        with watching_calls(on_call):
+            output = run()
+        # From torch 2.14, only the graph shows a call of `f` after `f = MyFunction.apply`.
+        seen = {call.owner for call in found.values()}
+        unseen = [each for each in functions_behind(tensors_in(output)) if each not in seen]
+        for function in unseen[:_MAX_CALLS]:
+            with watching_forward(function, on_call):
+                run()
     return list(found.values())
 
 
