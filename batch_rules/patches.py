@@ -284,11 +284,11 @@ WITH_THE_RULES = (
         vmap_module, "_flat_vmap", running_stats.in_a_scope, running_stats.starts_a_scope
     ),
     *(
-        FunctionPatch(owner, name, _with_dynamo_patched, compiled.is_tracing)
-        for owner, name in [
-            (vmap_module, "_flat_vmap"),
-            (eager_transforms, "grad_and_value_impl"),
-            (eager_transforms, "_vjp_with_argnums"),
+        FunctionPatch(owner, name, _with_dynamo_patched, compiled.is_tracing, fixed_in)
+        for owner, name, fixed_in in [
+            (vmap_module, "_flat_vmap", None),
+            (eager_transforms, "grad_and_value_impl", (2, 15)),
+            (eager_transforms, "_vjp_with_argnums", (2, 15)),
         ]
     ),
     BodyPatch(

@@ -184,6 +184,7 @@ def gradient_of_the_batch(
     inputs: Sequence[Tensor],
     allow_unused: bool,
     accumulate_grad: bool,
+    **options: Any,  # those of later releases, which `torch.autograd.grad` takes too
 ) -> tuple[Tensor | None, ...]:
     """No lane depends on another's input, so one backward pass gives each its own gradient."""
     layer: Any = internals.innermost()
@@ -197,6 +198,12 @@ def gradient_of_the_batch(
             for (g, own), (y, dim) in zip(gs, ys)
         ]
         gradients = torch.autograd.grad(
-            [y for y, _ in ys], xs, placed, retain_graph, create_graph, allow_unused=allow_unused
+            [y for y, _ in ys],
+            xs,
+            placed,
+            retain_graph,
+            create_graph,
+            allow_unused=allow_unused,
+            **options,
         )
     return tuple(None if g is None else wrap(g, dim, level) for g, dim in zip(gradients, dims))

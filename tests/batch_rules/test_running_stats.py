@@ -129,6 +129,7 @@ def test_an_update_spoils_no_earlier_graph():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", ["batch", "instance"])
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this release cannot script")
 def test_a_patched_norm_can_still_be_scripted(kind):
     norm = NORMS[kind]().double()
     assert_close(torch.jit.script(norm)(X[0]), norm(X[0]))

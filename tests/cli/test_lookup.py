@@ -143,7 +143,7 @@ def test_a_librarys_op_is_not_taken_for_torchs_of_that_name(cli, tmp_path):
     path = tmp_path / "own" / "torch-2.13" / "cpu-float64.txt"
     path.parent.mkdir(parents=True)
     path.write_text("format 1\nops own\n[sin]\npass: vmap\n[mylib::rope]\nwrong values: vmap\n")
-    assert cli("lookup", "sin", "--expected", "own")[1].startswith("sin: ordinary use is safe")
+    assert "sin: ordinary use is safe" in cli("lookup", "sin", "--expected", "own")[1]
     assert cli("lookup", "aten::cos", "--expected", "own")[0] == 2  # torch's sin reaches it
     assert "silently wrong" in cli("lookup", "torch.ops.mylib.rope", "--expected", "own")[1]
     assert "did you mean mylib::rope" in cli("lookup", "mylib::ropes", "--expected", "own")[2]

@@ -201,10 +201,8 @@ def test_results_that_cannot_be_stacked(fn):
 
 @pytest.mark.filterwarnings("ignore:batch_rules.vmap", "ignore::DeprecationWarning")
 def test_within_torchscript():
-    @torch.jit.script
-    def fn(x):
-        return x if x.sum() > 0 else x * x[x < 0].sum()
-
+    source = "def fn(x):\n    return x if bool(x.sum() > 0) else x * x[x < 0].sum()\n"
+    fn = torch.jit.CompilationUnit(source).fn
     assert_close(vmap(fn)(X), loop(fn)(X))
 
 

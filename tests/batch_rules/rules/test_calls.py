@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import batch_rules
+from batch_rules import internals
 from tests.batch_rules.helpers import gradient, looped, rand, uniform
 from vmap_conformance import check
 
@@ -145,16 +145,8 @@ RIGHT = {
 }
 
 
-def skip_where_torch_has_the_rule(name):
-    if name in ("a view of masked_fill", "fill value") and not batch_rules.covers(
-        "aten::masked_fill.Tensor"
-    ):
-        pytest.skip("ours stands aside for torch's own rule, which has this fault")
-
-
 @pytest.mark.parametrize("name", RIGHT)
 def test_it_equals_the_loop(name):
-    skip_where_torch_has_the_rule(name)
     fn, *batches = RIGHT[name]
     assert_close(vmap(fn)(*batches), looped(fn, *batches))
 
@@ -173,7 +165,8 @@ INVALID_IN_A_LATER_LANE = {
 
 @pytest.mark.parametrize("name", INVALID_IN_A_LATER_LANE)
 def test_it_rejects_what_the_loop_rejects(name):
-    skip_where_torch_has_the_rule(name)
+    if name == "fill value" and internals.RELEASE >= (2, 14):
+        pytest.skip("ours leaves the call to torch's own rule, which has this fault")
     fn, *batches = INVALID_IN_A_LATER_LANE[name]
     vmap(fn)(*(batch[[0, 0]] for batch in batches))
     for run in (lambda: looped(fn, *batches), lambda: vmap(fn)(*batches)):

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import batch_rules
+from batch_rules import internals
 from tests.batch_rules.rules.derivatives.cases import CASES, eye, randn, values
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.triangular_solve is deprecated")
@@ -68,7 +69,12 @@ def test_values_dtypes_and_errors_are_the_eager_ops(name):
             with pytest.raises((RuntimeError, ValueError, IndexError)):
                 with_every_repair(function, *changed)
             continue
-        got, tangent = with_every_repair(function, *changed)
+        try:
+            got, tangent = with_every_repair(function, *changed)
+        except torch.linalg.LinAlgError:
+            # From 2.15 the repairs stand aside for torch's formulas, which need an inverse.
+            assert internals.RELEASE >= (2, 15) and name.startswith(("slogdet", "logdet", "solve"))
+            continue
         assert_close(got, want, equal_nan=True, msg=lambda text, v=variant: f"{v}: {text}")
         assert tangent.shape == want.shape, variant
 
