@@ -442,6 +442,13 @@ def test_the_error_leads_to_its_remedy(obstacle):
         pytest.skip("this torch runs the call")
 
 
+def test_a_users_own_read_beside_one_hot_is_not_blamed_on_it():
+    with pytest.raises(RuntimeError) as caught:
+        vmap(lambda y: F.one_hot(tensor(1), 3) * float(y.sum()))(X)
+    pasted = " ".join("".join(traceback.format_exception(caught.value)).split())
+    assert known_issues().quoted_in(pasted)[0].id == "data-dependent"
+
+
 @pytest.mark.parametrize("obstacle", OBSTACLES, ids=lambda each: each.id)
 def test_following_the_remedy_succeeds(obstacle):
     story = STORIES[obstacle.id]

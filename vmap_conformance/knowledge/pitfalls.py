@@ -363,7 +363,7 @@ PITFALLS = (
         summary="Under `grad`, `one_hot` reads its labels to validate them, which vmap refuses.",
         workaround="Write it as `labels[..., None] == torch.arange(num_classes)`.",
         with_rules=OUR_VMAP,
-        signs={r"calling \.item\(\)": r"one_hot(?!.*\.item\(.*Error: )"},
+        signs={r"either \(1\) calling \.item\(\)": r"one_hot(?!.*\.item\(.*Error: )"},
     ),
     Pitfall(
         id="write-too-large",
